@@ -1,0 +1,128 @@
+"""`sparse_attention`: check a call, then hand it to the operator."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from radial_attn.backends import check_backend_name
+from radial_attn.errors import InputError, positive_number
+from radial_attn.layout import BlockLayout
+from radial_attn.op import sparse_attention_op
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+@overload
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: BlockLayout,
+    kv_lengths: Tensor | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: BlockLayout,
+    kv_lengths: Tensor | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+    *,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: BlockLayout,
+    kv_lengths: Tensor | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention over the blocks that `layout` keeps.
+
+    Args:
+        q: `[batch, tokens, heads, head_dim]`, with any strides.
+        k: `[batch, kv_tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
+        v: Shaped like `k`.
+        layout: From `radial_layout` or `BlockLayout.from_dense`.
+        kv_lengths: Integers `[batch]` on `q`'s device. Keys at or past an item's length get no weight, whatever they
+            hold. The values are not read on the host, so they are clamped to the sequence rather than checked.
+        scale: Multiplies the scores; `head_dim ** -0.5` by default.
+        backend: `"auto"` takes the fastest exact backend. A named one runs or raises `BackendError`.
+        return_lse: Also return the natural log of each softmax denominator, `[batch, heads, tokens]`.
+
+    Returns:
+        A contiguous tensor shaped like `q`. A query that sees no key gets zeros, and a log-sum-exp of `-inf`.
+    """
+    check_backend_name(backend)
+    _check_tensors(q, k, v)
+    _check_layout(layout, q, k)
+    if kv_lengths is not None:
+        _check_lengths(kv_lengths, q)
+    scale = q.shape[3] ** -0.5 if scale is None else positive_number("scale", scale)
+    out, lse = sparse_attention_op(
+        q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend, return_lse
+    )
+    return (out, lse) if return_lse else out
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise InputError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+        if tensor.dim() != 4 or tensor.numel() == 0:
+            raise InputError(f"{name} must be a non-empty [batch, tokens, heads, head_dim], not {list(tensor.shape)}")
+        if tensor.dtype not in _DTYPES:
+            raise InputError(f"{name} has dtype {tensor.dtype}; cast it to bfloat16, float16, float32 or float64")
+        if tensor.dtype != q.dtype:
+            raise InputError(f"q has dtype {q.dtype} and {name} has {tensor.dtype}; cast them to one dtype")
+        if tensor.device != q.device:
+            raise InputError(f"q is on {q.device} and {name} is on {tensor.device}; move them to one device")
+    if k.shape != v.shape:
+        raise InputError(f"k and v must have one shape, not {list(k.shape)} and {list(v.shape)}")
+    if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        raise InputError(f"q and k must have one batch size and head_dim, not shapes {list(q.shape)}, {list(k.shape)}")
+    if q.shape[2] % k.shape[2] != 0:
+        raise InputError(f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}; heads are the third axis")
+
+
+def _check_layout(layout: BlockLayout, q: Tensor, k: Tensor) -> None:
+    if not isinstance(layout, BlockLayout):
+        raise InputError(
+            f"layout must be a BlockLayout, not {type(layout).__name__}; use radial_layout or BlockLayout.from_dense"
+        )
+    if layout.q_tokens != q.shape[1] or layout.kv_tokens != k.shape[1]:
+        fix = "build a layout for this size, text tokens included"
+        if layout.q_tokens == q.shape[2]:
+            fix = "tensors are [batch, tokens, heads, head_dim], so use .transpose(1, 2)"
+        raise InputError(
+            f"the layout is for {layout.q_tokens} x {layout.kv_tokens} tokens, "
+            f"but q has {q.shape[1]} and k has {k.shape[1]}; {fix}"
+        )
+    if layout.heads is not None and layout.heads not in (1, q.shape[2]):
+        raise InputError(
+            f"the layout has {layout.heads} heads and q has {q.shape[2]}; give a mask for each query head, or share one"
+        )
+
+
+def _check_lengths(kv_lengths: Tensor, q: Tensor) -> None:
+    if not isinstance(kv_lengths, Tensor) or kv_lengths.dtype not in _LENGTH_DTYPES:
+        got = kv_lengths.dtype if isinstance(kv_lengths, Tensor) else type(kv_lengths).__name__
+        raise InputError(f"kv_lengths must be an integer tensor, not {got}")
+    if kv_lengths.shape != q.shape[:1]:
+        raise InputError(f"kv_lengths must have shape [{q.shape[0]}], one for each item, not {list(kv_lengths.shape)}")
+    if kv_lengths.device != q.device:
+        raise InputError(f"kv_lengths is on {kv_lengths.device} and q is on {q.device}; use kv_lengths.to(q.device)")

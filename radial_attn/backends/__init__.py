@@ -1,0 +1,35 @@
+"""The table of backends, and the choice among them."""
+
+import warnings
+
+from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.reference import Reference
+from radial_attn.errors import BackendError, InputError
+
+__all__ = ["BACKENDS", "BACKEND_NAMES", "Backend", "Problem", "check_backend_name", "choose_backend"]
+
+# `auto` takes the first exact one that can run. `reference` always can, so those after it run only by name.
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Reference(),)}
+BACKEND_NAMES = ("auto", *BACKENDS)
+
+
+def check_backend_name(name: str) -> None:
+    if name not in BACKEND_NAMES:
+        raise InputError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
+
+
+def choose_backend(name: str, problem: Problem) -> Backend:
+    """The backend that runs `problem`. A named one that cannot raises `BackendError`."""
+    check_backend_name(name)
+    if name != "auto":
+        backend = BACKENDS[name]
+        if reason := backend.why_not(problem) or backend.why_broken(problem):
+            raise BackendError(f"backend {name!r} cannot run: {reason}. backend='auto' picks one that can")
+        return backend
+    for backend in BACKENDS.values():
+        if not backend.exact or backend.why_not(problem):
+            continue
+        if not (reason := backend.why_broken(problem)):
+            return backend
+        warnings.warn(f"radial_attn falls back from {backend.name!r} to a slower backend: {reason}", stacklevel=2)
+    raise AssertionError("the reference backend runs every problem")

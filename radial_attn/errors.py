@@ -1,0 +1,42 @@
+"""The errors that the package raises on purpose, and the checks on single settings that raise them."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+
+class RadialError(Exception):
+    """A refusal whose one-line message names the cause and the fix."""
+
+
+class InputError(RadialError, ValueError):
+    """An argument, a file or a model cannot be used."""
+
+
+class BackendError(RadialError, RuntimeError):
+    """The requested backend cannot run this problem on this machine."""
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or raise unless it is a whole number of at least `minimum`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return number
+
+
+def positive_number(name: str, value: Any) -> float:
+    """Return `value` as a float, or raise unless it is finite and above zero."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number above 0, not {value!r}")
+    return float(value)
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 300 else text[:100] + ' ... ' + text[-195:]}"

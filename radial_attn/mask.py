@@ -1,0 +1,229 @@
+"""The radial mask: from a video's token geometry and a pattern to a `BlockLayout`. docs/mask.md states the rule.
+
+Blocks lie on the global token grid, so a block row is cut into *pieces* where frames begin. What one piece keeps of one
+key frame is a single run of block columns, and only the run's two ends need a vote. The layout is the union of the
+runs, so the work grows with the kept blocks and not with the square of the tokens.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.layout import BlockLayout, ceil_div, check_kept_blocks, check_tokens, expand_runs, offsets
+
+BLOCK_SIZES = (128, 64)
+THINNING_WIDTH = 128  # a band narrower than this is kept at every n-th distance instead, whatever the block size
+_RUNS_PER_CHUNK = 2**17
+_SAMPLED_ROWS = 61
+
+
+@dataclass(frozen=True)
+class RadialPattern:
+    """The shape of a radial mask.
+
+    Attributes:
+        sink: Whether every frame sees the whole first frame.
+        neighbour_window: How far a token sees into the two adjacent frames, as a share of a frame's tokens.
+        decay_factor: Scales the band's width at frame distances of two and more.
+    """
+
+    sink: bool = False
+    neighbour_window: float = 1.0
+    decay_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sink, bool):
+            raise InputError(f"sink must be True or False, not {self.sink!r}")
+        positive_number("decay_factor", self.decay_factor)
+        if positive_number("neighbour_window", self.neighbour_window) > 1:
+            raise InputError(f"neighbour_window is a share of a frame, at most 1, not {self.neighbour_window!r}")
+
+
+PATTERNS = {
+    "wan": RadialPattern(sink=True, neighbour_window=0.5, decay_factor=0.2),
+    "hunyuan": RadialPattern(sink=False, neighbour_window=1.0, decay_factor=0.95),
+}
+
+
+def resolve_pattern(pattern: str | RadialPattern, decay_factor: float | None = None) -> RadialPattern:
+    """The pattern that a name stands for, with its decay factor replaced if one is given."""
+    found = PATTERNS.get(pattern) if isinstance(pattern, str) else pattern
+    if not isinstance(found, RadialPattern):
+        raise InputError(f"unknown pattern {pattern!r}; use {', '.join(map(repr, PATTERNS))} or a RadialPattern")
+    return found if decay_factor is None else replace(found, decay_factor=decay_factor)
+
+
+def check_block_size(block_size: int) -> int:
+    if whole_number("block_size", block_size) not in BLOCK_SIZES:
+        raise InputError(f"block_size must be 128 or 64, not {block_size!r}")
+    return int(block_size)
+
+
+def radial_layout(
+    frames: int,
+    tokens_per_frame: int,
+    text_tokens: int = 0,
+    pattern: str | RadialPattern = "wan",
+    decay_factor: float | None = None,
+    block_size: int = 128,
+    *,
+    text_first: bool = False,
+) -> BlockLayout:
+    """The radial mask for a video's tokens, in frame-major order. The 16 latest layouts are cached.
+
+    Args:
+        frames: Latent frames.
+        tokens_per_frame: Tokens in one latent frame.
+        text_tokens: Tokens that see, and are seen by, everything. They follow the video.
+        pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`.
+        decay_factor: Replaces the pattern's own (0.2 for `"wan"`, 0.95 for `"hunyuan"`). Smaller is sparser.
+        block_size: 128 or 64.
+        text_first: The text comes before the video, as in CogVideoX.
+    """
+    grid = _Grid(
+        whole_number("frames", frames),
+        whole_number("tokens_per_frame", tokens_per_frame),
+        whole_number("text_tokens", text_tokens, minimum=0),
+        check_block_size(block_size),
+        bool(text_first),
+    )
+    check_tokens(grid.tokens)
+    return _build(grid, resolve_pattern(pattern, decay_factor))
+
+
+@dataclass(frozen=True)
+class _Grid:
+    frames: int
+    frame: int  # tokens in a frame
+    text: int
+    block: int
+    text_first: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.frames * self.frame + self.text
+
+    @property
+    def side(self) -> int:
+        return ceil_div(self.tokens, self.block)
+
+    @property
+    def video_start(self) -> int:
+        return self.text if self.text_first else 0
+
+    @property
+    def text_blocks(self) -> tuple[int, int]:
+        """The range of block rows and columns that are fully on."""
+        if self.text_first:
+            return 0, ceil_div(self.text, self.block)
+        return self.frames * self.frame // self.block, self.side
+
+
+@functools.lru_cache(maxsize=16)
+def _build(grid: _Grid, pattern: RadialPattern) -> BlockLayout:
+    shifts, widths = _bands(grid, pattern)
+    rows = torch.arange(grid.side, device="cpu")
+    runs_per_row = (grid.block // grid.frame + 2) * (len(shifts) + 3)
+    if grid.side > 2**13:  # refuse from a sample, before any real work
+        sample = rows[grid.side // (2 * _SAMPLED_ROWS) :: grid.side // _SAMPLED_ROWS]
+        lengths = _kept_runs(grid, pattern, sample, shifts, widths)[1]
+        check_kept_blocks(int(lengths.sum()) * grid.side // len(sample))
+
+    counts, indices, total = torch.zeros_like(rows), [], 0
+    for chunk in rows.split(max(1, _RUNS_PER_CHUNK // runs_per_row)):
+        starts, lengths = _kept_runs(grid, pattern, chunk, shifts, widths)
+        total += int(lengths.sum())
+        check_kept_blocks(total)
+        counts.index_add_(0, starts // (grid.side + 1), lengths)
+        indices.append(expand_runs(starts % (grid.side + 1), lengths).int())
+    return BlockLayout(offsets(counts), torch.cat(indices), grid.tokens, grid.block)
+
+
+def _bands(grid: _Grid, pattern: RadialPattern) -> tuple[Tensor, Tensor]:
+    """The signed, non-zero frame distances that survive thinning, and the band's half-width at each."""
+    shifts, widths = [], []
+    for bits in range(1, (grid.frames - 1).bit_length() + 1):
+        base = 2.0 ** (grid.frame.bit_length() - bits)
+        step = max(1, int(THINNING_WIDTH / base))
+        if bits == 1:
+            width = int(grid.frame * pattern.neighbour_window)
+        else:  # the published masks round to float32 here
+            exact = min(max(base * pattern.decay_factor, grid.block), grid.frame)
+            width = int(torch.tensor(exact, dtype=torch.float32, device="cpu"))
+        for distance in range(ceil_div(2 ** (bits - 1), step) * step, min(2**bits, grid.frames), step):
+            shifts += [-distance, distance]
+            widths += [width, width]
+    table = torch.tensor([shifts, widths], dtype=torch.int32, device="cpu")
+    return table[0], table[1]
+
+
+def _kept_runs(
+    grid: _Grid, pattern: RadialPattern, rows: Tensor, shifts: Tensor, widths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The disjoint runs that block `rows` keep: starts, as `row * (side + 1) + column`, and lengths."""
+    block, (text_start, text_end) = grid.block, grid.text_blocks
+    is_text = (rows >= text_start) & (rows < text_end)
+    row, frame, a, b = _pieces(grid, rows[~is_text])
+    origin = grid.video_start + frame * grid.frame
+
+    # Each entry is (row, first column, end column); the parts broadcast.
+    runs: list[tuple[Tensor, Tensor | int, Tensor | int]] = [
+        (rows[is_text], 0, grid.side),
+        (rows, text_start, text_end),
+        (row, origin // block, (origin + grid.frame - 1) // block + 1),
+    ]
+    if pattern.sink:
+        runs.append((rows, grid.video_start // block, ceil_div(grid.video_start + grid.frame, block)))
+    key_frame = frame[:, None] + shifts
+    piece, band = ((key_frame >= 0) & (key_frame < grid.frames)).nonzero(as_tuple=True)
+    key_origin = origin[piece] + shifts[band] * grid.frame
+    runs.append((row[piece], *_band_run(grid, key_origin, key_origin + a[piece], key_origin + b[piece], widths[band])))
+
+    starts = torch.cat([r * (grid.side + 1) + first for r, first, _ in runs])
+    ends = torch.cat([r * (grid.side + 1) + end for r, _, end in runs])
+    return _union(starts, ends)
+
+
+def _pieces(grid: _Grid, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Cut block rows at frame borders: each piece's block row, frame, and positions [a, b) in that frame."""
+    start = rows * grid.block - grid.video_start
+    end = (start + grid.block).clamp(max=grid.frames * grid.frame)
+    counts = (end - 1) // grid.frame - start // grid.frame + 1
+    frame = expand_runs(start // grid.frame, counts)
+    row, start, end = (column.repeat_interleave(counts) for column in (rows, start, end))
+    a, b = (start - frame * grid.frame).clamp(min=0), (end - frame * grid.frame).clamp(max=grid.frame)
+    return row, frame.int(), a.int(), b.int()
+
+
+def _band_run(grid: _Grid, origin: Tensor, a: Tensor, b: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    """The block columns that queries keep in the key frame at token `origin`, where their own positions are [a, b)."""
+    block, heavy_count = grid.block, grid.block // 3 + 1
+    frame_end = origin + grid.frame
+    used_start, used_end = torch.maximum(a - width, origin), torch.minimum(b + width, frame_end)
+    reach = width - heavy_count + 1
+    heavy_start, heavy_end = torch.maximum(a - reach, origin), torch.minimum(b + reach, frame_end)
+
+    def loses_vote(column: Tensor) -> Tensor:
+        left, right = column * block, (column + 1) * block
+        used = torch.minimum(right, used_end) - torch.maximum(left, used_start)
+        heavy = torch.minimum(right, heavy_end) - torch.maximum(left, heavy_start)
+        return (5 * heavy <= 3 * used).int()
+
+    first, last = heavy_start // block, (heavy_end - 1) // block
+    own_first, own_last = a // block, (b - 1) // block
+    votes = (b - a >= heavy_count) & (reach > 0)  # otherwise no heavy column lies outside [a, b)
+    first = torch.where(votes, torch.minimum(first + loses_vote(first), own_first), own_first)
+    last = torch.where(votes, torch.maximum(last - loses_vote(last), own_last), own_last)
+    return first, last + 1
+
+
+def _union(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge the intervals [start, end) into disjoint ones, as starts and lengths."""
+    starts, order = starts.sort()
+    reached = ends[order].cummax(0).values
+    gap = starts[1:] > reached[:-1]
+    merged_starts = torch.cat([starts[:1], starts[1:][gap]])
+    return merged_starts, torch.cat([reached[:-1][gap], reached[-1:]]) - merged_starts

@@ -1,0 +1,26 @@
+"""What the commands tell the user: lines on standard error, and which failures fit in one."""
+
+import sys
+
+import torch
+
+from radial_attn.errors import RadialError
+
+_SMALLER = "a smaller height or width, or fewer frames"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def explain(error: BaseException) -> str | None:
+    """One line for a failure that the user can put right, or None for a bug, which keeps its traceback."""
+    if isinstance(error, RadialError):
+        return " ".join(str(error).splitlines())
+    if hasattr(error, "format_message"):  # a usage error: its class comes from click or from typer's copy of click
+        return " ".join(error.format_message().split())
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"the GPU ran out of memory; try generate's --offload model, group or sequential, --tile-vae, {_SMALLER}"
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
+        return f"the machine ran out of memory; try {_SMALLER}"
+    return None

@@ -9,16 +9,19 @@ from radial_attn.layout import BlockLayout
 from radial_attn.mask import RadialPattern, radial_layout
 
 if TYPE_CHECKING:
-    from radial_attn.adapters import apply
+    from radial_attn.adapters import Family, TokenGrid, apply, parallelize
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "BlockLayout",
+    "Family",
     "InputError",
     "RadialError",
     "RadialPattern",
+    "TokenGrid",
     "apply",
+    "parallelize",
     "radial_layout",
     "sparse_attention",
 ]

@@ -1,0 +1,160 @@
+"""`apply`, `parallelize` and the `Handle` that they return."""
+
+from typing import Any
+
+from torch import nn
+
+from radial_attn.adapters.families import FAMILIES, unsupported
+from radial_attn.adapters.family import Family
+from radial_attn.adapters.patch import Patch, patch_of, transformers_of
+from radial_attn.adapters.presets import CAUTIOUS, find_preset
+from radial_attn.adapters.progress import Watcher
+from radial_attn.adapters.report import Report
+from radial_attn.adapters.run import Run
+from radial_attn.adapters.settings import Settings
+from radial_attn.adapters.sharding import cuts_of, join_job
+from radial_attn.errors import InputError, whole_number
+from radial_attn.layout import BlockLayout
+from radial_attn.mask import RadialPattern
+
+
+class Handle:
+    """The patch on a pipeline or a transformer. As a context manager, it is removed on exit."""
+
+    def __init__(self, patches: list[Patch]) -> None:
+        self._patches = patches
+        self._run = patches[0].run
+
+    @property
+    def layout(self) -> BlockLayout | None:
+        """The radial layout for the size of the latest forward; None before the first."""
+        return self._run.layout
+
+    def report(self) -> Report:
+        """What ran since the latest pipeline call, or hand-written loop, began."""
+        return self._run.report
+
+    def set_step(self, i: int, total: int) -> None:
+        """Say that the coming forwards belong to step `i`, from 0, of `total`. Pipelines need no such call."""
+        i, total = whole_number("the step", i, minimum=0), whole_number("total", total)
+        if i >= total:
+            raise InputError(f"steps count from 0, so the step must be below the total of {total}, not {i}")
+        run = self._run
+        if run.driver is None and (run.step is None or i == 0 < run.step):
+            run.begin(total)
+        run.step, run.total = i, total
+
+    def remove(self) -> None:
+        """Undo all that `apply` and `parallelize` did. It does nothing a second time, or after a later `apply`."""
+        for patch in self._patches:
+            patch.remove()
+        for patch in self._patches:
+            for pipe in patch.pipes:
+                Watcher.uninstall(pipe)
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def apply(
+    pipe: Any,
+    *,
+    dense_steps: int | float | None = None,
+    dense_last_steps: int | float | None = None,
+    dense_layers: int | None = None,
+    decay_factor: float | None = None,
+    pattern: str | RadialPattern | None = None,
+    block_size: int = 128,
+    backend: str = "auto",
+    compile: bool = False,
+    family: Family | None = None,
+) -> Handle:
+    """Make a diffusers video model's self-attention radial, in place. A second call replaces the first.
+
+    Settings left at None take the model's preset. The size of the video is read from each forward.
+
+    Args:
+        pipe: A pipeline, or a bare transformer.
+        dense_steps: The first steps that stay dense: an int counts them, and a float is a fraction of the run.
+        dense_last_steps: The same for the last steps.
+        dense_layers: The first layers, which stay dense at every step.
+        decay_factor: Scales the width of the band between distant frames. Smaller is sparser.
+        pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`.
+        block_size: 128 or 64.
+        backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
+            always runs, or raises `BackendError`.
+        compile: Also compile the transformer's repeated blocks with `torch.compile`.
+        family: Describes a transformer that is not built in.
+    """
+    settings = Settings(
+        dense_steps, dense_last_steps, dense_layers, decay_factor, pattern, block_size, backend, compile
+    )
+    if family is not None and not isinstance(family, Family):
+        raise InputError(f"family must be a radial_attn.Family, not {family!r}")
+    transformers = _transformers(pipe)
+    is_pipeline = not isinstance(pipe, nn.Module)
+    if family is None:
+        model_index = getattr(pipe, "config", None) if is_pipeline else None
+        preset = find_preset(_known_class(transformers[0]), transformers[0].config, model_index)
+        run = Run(preset.name, settings.filled_from(preset.settings))
+    else:
+        run = Run(family.name, settings.filled_from(CAUTIOUS))
+    patches = [Patch(model, family or FAMILIES[_known_class(model)], run) for model in transformers]
+    for patch in patches:
+        if (earlier := patch_of(patch.transformer)) and earlier.sharding:
+            cuts_of(patch.family)
+
+    for patch in patches:  # every refusal lies above, so none leaves a model half patched
+        earlier = patch_of(patch.transformer)
+        if earlier:
+            earlier.remove()
+            patch.pipes = [other for other in earlier.pipes if other is not pipe]
+        patch.install()
+        if earlier and earlier.sharding:
+            patch.shard(earlier.sharding.group)
+        if is_pipeline:
+            patch.pipes.append(pipe)
+            Watcher.install(pipe)
+    return Handle(patches)
+
+
+def parallelize(pipe: Any, group: Any = None) -> Handle:
+    """Share each forward of a Wan or HunyuanVideo model among the processes of a job, by Ulysses.
+
+    Call it on every rank, before or after `apply`; without `apply`, attention stays dense. Every rank must then make
+    the same calls with the same seed, and every rank gets the whole result.
+
+    Args:
+        pipe: A pipeline, or a bare transformer.
+        group: A `torch.distributed` process group. By default all ranks, joined from torchrun's environment.
+    """
+    transformers = _transformers(pipe)
+    for model in transformers:
+        patch = patch_of(model)
+        cuts_of(patch.family if patch else FAMILIES[_known_class(model)])
+    join_job()
+    if not any(map(patch_of, transformers)):
+        apply(pipe, dense_steps=1.0)
+    patches = [patch for patch in map(patch_of, transformers) if patch]
+    for patch in patches:
+        patch.shard(group)
+    return Handle(patches)
+
+
+def _transformers(pipe: Any) -> list[Any]:
+    if isinstance(pipe, str | bytes | type) or pipe is None:
+        raise InputError(f"pass a loaded diffusers pipeline or transformer, not {pipe!r}")
+    if transformers := transformers_of(pipe):
+        return transformers
+    raise unsupported(f"{type(pipe).__name__}, which has no transformer,")
+
+
+def _known_class(transformer: nn.Module) -> str:
+    """The name of the supported class that a transformer is, or derives from."""
+    for base in type(transformer).__mro__:
+        if base.__name__ in FAMILIES:
+            return base.__name__
+    raise unsupported(type(transformer).__name__)

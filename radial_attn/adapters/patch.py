@@ -1,0 +1,241 @@
+"""`Patch`: the processors and the two hooks that one transformer is given."""
+
+import inspect
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from radial_attn.adapters.checkpointing import RouteKeeper
+from radial_attn.adapters.compiling import compile_block, uncompile_block
+from radial_attn.adapters.family import Family, TokenGrid, find_modules, uncompiled
+from radial_attn.adapters.plan import Plan, make_plan
+from radial_attn.adapters.processor import Patched, patch_processor, stock_processor, uses_native_backend
+from radial_attn.adapters.route import STOCK, Layer, attention_dtype
+from radial_attn.adapters.run import Run
+from radial_attn.adapters.sharding import Sharding
+from radial_attn.backends import Problem
+from radial_attn.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Site:
+    """One self-attention module, and its place in the stack."""
+
+    attention: Any
+    depth: int
+    layer: Layer
+
+    @property
+    def patched(self) -> bool:
+        processor = self.attention.processor
+        return isinstance(processor, Patched) and processor._radial_layer is self.layer
+
+
+@dataclass(frozen=True)
+class _Forward:
+    """The forward in progress."""
+
+    thread: int
+    plan: Plan
+    call_flops: int
+
+
+class Patch:
+    """Making one checks the model and changes nothing; `install` does the rest."""
+
+    def __init__(self, transformer: Any, family: Family, run: Run) -> None:
+        self.transformer, self.family, self.run = transformer, family, run
+        self.pipes: list[Any] = []  # those whose progress bar is watched for this transformer
+        self.sharding: Sharding | None = None
+        self.sites = [*self._find(family.attention), *self._find(family.side_attention)]
+        self.blocks = [
+            block
+            for path in (*family.attention, *family.side_attention)
+            for block in find_modules(transformer, path[: path.rindex("*") + 1])
+        ]
+        if not self.sites or not all(hasattr(site.attention, "processor") for site in self.sites):
+            raise InputError(
+                f"{type(transformer).__name__} has no attention modules with a processor at "
+                f"{', '.join(family.attention)}; correct the family's paths"
+            )
+        self._heads, self._head_dim = _head_shape(transformer, self.sites[0].attention)
+        self._planned: tuple[Any, Plan] | None = None
+        self._forward: _Forward | None = None
+        self._hooks: list[Any] = []
+
+    def _find(self, paths: tuple[str, ...]) -> list[_Site]:
+        modules = [module for path in paths for module in find_modules(self.transformer, path)]
+        return [_Site(module, depth, Layer()) for depth, module in enumerate(modules)]
+
+    def install(self) -> None:
+        for site in self.sites:
+            site.attention.processor = patch_processor(site.attention.processor, site.layer)
+        self._hooks = [
+            self.transformer.register_forward_pre_hook(self._before, with_kwargs=True),
+            self.transformer.register_forward_hook(self._after),
+        ]
+        self.transformer._radial_attn_patch = self
+
+    def shard(self, group: Any) -> None:
+        """Share each forward among the ranks of `group`. It follows `install`, whose hook has to run first."""
+        if self.sharding is not None:
+            self.sharding.remove()
+        self.sharding = Sharding(self.transformer, self.family, group)
+
+    def remove(self) -> None:
+        if patch_of(self.transformer) is not self:
+            return
+        del self.transformer._radial_attn_patch
+        for hook in self._hooks:
+            hook.remove()
+        for site in self.sites:
+            site.attention.processor = stock_processor(site.attention.processor)
+            site.layer.start(STOCK)  # for any tool that has kept the patched processor
+        for block in self.blocks:
+            uncompile_block(block)
+        if self.sharding is not None:
+            self.sharding.remove()
+        RouteKeeper.uninstall(self.transformer)
+        self._planned = self._forward = None
+
+    @torch.compiler.disable
+    def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run, gradients = self.run, torch.is_grad_enabled()
+        self._follow_fusing()
+        self._check_parallelism(gradients)
+        inputs = _by_name(transformer, args, kwargs)
+        latents = next(value for value in inputs.values() if isinstance(value, Tensor))
+        plan = self._plan(inputs, latents)
+        run.layout = plan.layout
+        dense_step = plan.no_gain is not None or run.step_is_dense()
+        dense_layers = run.settings.dense_layers or 0
+        if plan.no_gain and not run.settings.always_dense:
+            run.warn(f"attention ran dense because {plan.no_gain}. Name a backend to run sparse all the same")
+        elif not dense_step and all(site.depth < dense_layers for site in self.sites):
+            run.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
+
+        call_flops = 4 * len(latents) * self._heads * self._head_dim * plan.grid.tokens**2
+        self._forward = _Forward(threading.get_ident(), plan, call_flops)
+        for site in self.sites:
+            if dense_step or site.depth < dense_layers:
+                site.layer.start(plan.dense_route(uses_native_backend(site.attention.processor), gradients))
+            else:
+                site.layer.start(plan.sparse)
+        if gradients:
+            RouteKeeper.install(transformer)
+        if run.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
+            for block in self.blocks:
+                compile_block(block)
+
+    @torch.compiler.disable
+    def _after(self, transformer: Any, args: Any, output: Any) -> None:
+        forward = self._forward
+        if forward is None or forward.thread != threading.get_ident():
+            raise InputError("two threads ran one patched transformer at once; give each thread its own pipeline")
+        self._count(forward)
+        checks = [site.layer.mask_is_padding for site in self.sites if site.layer.mask_is_padding is not None]
+        self._forward = None
+        if not torch.is_grad_enabled():  # otherwise a checkpointed backward may yet run the layers again
+            for site in self.sites:
+                site.layer.start(None)
+        if checks and not torch.stack([check.to(checks[0].device) for check in checks]).all():
+            raise InputError(
+                "the attention mask hides keys in mid-sequence, and radial attention takes only padding at the end; "
+                "move the padding there, or remove the patch"
+            )
+
+    def _count(self, forward: _Forward) -> None:
+        sparse, dense, bypassed = 0, [], []
+        for site in self.sites:
+            layer, route = site.layer, site.layer.route or STOCK
+            if not layer.called:  # if it is still patched, a step cache skipped it
+                bypassed += [] if site.patched else [site]
+            elif not layer.intercepted and (route.layout is not None or route.shards is not None):
+                bypassed.append(site)
+            elif route.layout is forward.plan.layout:
+                sparse += 1
+            else:
+                dense.append("stock" if route.layout is None else route.backend)
+        self.run.count(forward.plan, sparse, dense, len(bypassed), forward.call_flops)
+        if bypassed:
+            processor = type(bypassed[0].attention.processor).__name__
+            if bypassed[0].patched:
+                cause = f"{processor} does not call torch's scaled_dot_product_attention; use diffusers' own processor"
+            else:
+                cause = f"another tool has put in {processor}; call radial_attn.apply again after that tool"
+            if self.sharding is not None:
+                raise InputError(f"sequence parallelism was bypassed: {cause}")
+            self.run.warn(f"the patch was bypassed: {cause}")
+
+    def _plan(self, inputs: Mapping[str, Any], latents: Tensor) -> Plan:
+        grid = self.family.grid(getattr(self.transformer, "config", None), inputs)
+        if not isinstance(grid, TokenGrid):
+            raise InputError(f"the grid function of {self.family.name} must return a TokenGrid, not {grid!r}")
+        # Offloading moves the inputs only after this hook has run.
+        offloaded_to = getattr(getattr(self.transformer, "_hf_hook", None), "execution_device", None)
+        device = latents.device
+        if device.type == "cpu" and offloaded_to is not None:
+            device = torch.empty(0, device=offloaded_to).device
+        block = self.run.settings.block_size
+        problem = Problem(device, attention_dtype(latents.dtype, device), self._head_dim, block, block)
+        key = grid, problem, None if self.sharding is None else self.sharding.start(grid, inputs, device)
+        planned = self._planned
+        if planned is None or planned[0] != key:
+            self._planned = planned = key, make_plan(*key, self.family.text_padding, self.run.settings)
+        return planned[1]
+
+    def _follow_fusing(self) -> None:
+        """Some models fuse and unfuse their projections by swapping in another of diffusers' processors."""
+        if getattr(self.transformer, "original_attn_processors", None) is not None:
+            for site in self.sites:
+                processor = site.attention.processor
+                if not site.patched and type(stock_processor(processor)).__module__.startswith("diffusers."):
+                    site.attention.processor = patch_processor(processor, site.layer)
+
+    def _check_parallelism(self, gradients: bool) -> None:
+        config = getattr(self.sites[0].attention.processor, "_parallel_config", None)
+        context = getattr(config, "context_parallel_config", None)
+        if context is None and self.sharding is None:
+            return
+        if context is not None and self.sharding is not None:
+            raise InputError("radial_attn.parallelize and enable_parallelism both share out the tokens; use only one")
+        if context is not None and context.ring_degree > 1:
+            raise InputError("radial attention does not run under ring attention; set only ulysses_degree")
+        if gradients:
+            raise InputError("sequence parallelism has no gradients with radial attention; use torch.no_grad()")
+        hooks = getattr(getattr(self.blocks[0], "_diffusers_hook", None), "hooks", {})
+        if self.sharding is not None and any(hook._is_stateful for hook in hooks.values()):
+            raise InputError("a step cache could skip different steps on different ranks; call disable_cache()")
+
+
+def patch_of(transformer: Any) -> Patch | None:
+    return vars(transformer).get("_radial_attn_patch")
+
+
+def transformers_of(target: Any) -> list[Any]:
+    """A pipeline's denoising transformers, or a bare transformer by itself."""
+    found = [getattr(target, name, None) for name in ("transformer", "transformer_2")]
+    if isinstance(target, nn.Module):
+        found = [target]
+    return list(dict.fromkeys(uncompiled(module) for module in found if isinstance(module, nn.Module)))
+
+
+def _by_name(transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `forward`, in the order of its signature."""
+    bound = inspect.signature(type(transformer).forward).bind(transformer, *args, **kwargs)
+    bound.apply_defaults()
+    return {**bound.arguments, **kwargs}
+
+
+def _head_shape(transformer: Any, attention: Any) -> tuple[int, int]:
+    heads = getattr(attention, "heads", None)
+    head_dim = getattr(getattr(transformer, "config", None), "attention_head_dim", None)
+    if heads and hasattr(attention, "inner_dim"):
+        head_dim = attention.inner_dim // heads
+    if not heads or not head_dim:
+        raise InputError(f"cannot tell the head size of {type(attention).__name__}; give it `heads` and `inner_dim`")
+    return heads, head_dim

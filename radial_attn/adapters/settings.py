@@ -1,0 +1,80 @@
+"""`Settings`: the keywords of `apply`, checked with no model at hand."""
+
+import math
+import numbers
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from radial_attn.backends import check_backend_name
+from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.mask import RadialPattern, check_block_size, resolve_pattern
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `apply` was asked for; its docstring explains each field. None stands for the preset's value."""
+
+    dense_steps: int | float | None = None
+    dense_last_steps: int | float | None = None
+    dense_layers: int | None = None
+    decay_factor: float | None = None
+    pattern: str | RadialPattern | None = None
+    block_size: int = 128
+    backend: str = "auto"
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
+        for name in ("dense_steps", "dense_last_steps"):
+            if getattr(self, name) is not None:
+                checked[name] = _count_or_fraction(name, getattr(self, name))
+        if self.dense_layers is not None:
+            checked["dense_layers"] = whole_number("dense_layers", self.dense_layers, minimum=0)
+        if self.decay_factor is not None:
+            checked["decay_factor"] = positive_number("decay_factor", self.decay_factor)
+        if self.pattern is not None:
+            resolve_pattern(self.pattern)
+        check_backend_name(self.backend)
+        if not isinstance(self.compile, bool):
+            raise InputError(f"compile must be True or False, not {self.compile!r}")
+        vars(self).update(checked)  # plain Python numbers, whatever was passed
+
+    def filled_from(self, defaults: "Settings") -> "Settings":
+        """These settings with each None replaced. A pattern other than the default one brings its own decay factor."""
+        filled = {name: getattr(defaults, name) for name, value in vars(self).items() if value is None}
+        if self.decay_factor is None and self.pattern is not None and self.pattern != defaults.pattern:
+            filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor
+        return replace(self, **filled)
+
+    @property
+    def radial_pattern(self) -> RadialPattern:
+        """The pattern with the decay factor in it."""
+        return resolve_pattern(self.pattern or "wan", self.decay_factor)
+
+    @property
+    def always_dense(self) -> bool:
+        """Whether a fraction of 1.0 asks for every step to be dense, however long the run."""
+        return any(isinstance(steps, float) and steps == 1 for steps in (self.dense_steps, self.dense_last_steps))
+
+    def sparse_steps(self, total: int) -> range:
+        """The steps of a run of `total` that are sparse. Fractions round up to whole dense steps."""
+        first, last = (
+            math.ceil(round(steps * total, 6)) if isinstance(steps, float) else steps or 0
+            for steps in (self.dense_steps, self.dense_last_steps)
+        )
+        return range(first, max(first, total - last))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, in the types that JSON has."""
+        return asdict(self)
+
+
+def _count_or_fraction(name: str, value: Any) -> int | float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if isinstance(value, numbers.Integral) and int(value) >= 0:
+            return int(value)
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise InputError(
+        f"{name} must be a whole number of steps, such as 12, or a fraction of the run from 0.0 to 1.0, not {value!r}"
+    )

@@ -1,0 +1,138 @@
+"""Dealing a transformer's video tokens out to several processes, and gathering its output."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from radial_attn.adapters.families import HUNYUAN, WAN, WAN_VACE
+from radial_attn.adapters.family import Family, TokenGrid, find_modules
+from radial_attn.errors import InputError
+from radial_attn.parallel import Shards
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """An argument of some modules, or with None their output, that has the video tokens along `dim`."""
+
+    modules: str
+    argument: str | None
+    dim: int = 1
+
+
+_WAN_CUTS = (
+    _Cut("", "timestep"),  # TI2V has one for each token
+    _Cut("rope", None),
+    _Cut("blocks.0", "hidden_states"),
+    _Cut("vace_blocks.0", "hidden_states"),
+    _Cut("vace_blocks.0", "control_hidden_states"),
+)
+_HUNYUAN_CUTS = (
+    _Cut("rope", None, dim=0),
+    _Cut("transformer_blocks.0", "hidden_states"),
+    _Cut("transformer_blocks.*", "num_tokens"),  # image-to-video treats this many leading tokens apart
+    _Cut("single_transformer_blocks.*", "num_tokens"),
+)
+
+
+def cuts_of(family: Family) -> tuple[_Cut, ...]:
+    if family not in (WAN, WAN_VACE, HUNYUAN):
+        raise InputError(f"sequence parallelism covers Wan and HunyuanVideo, not {family.name}; run it in one process")
+    return _HUNYUAN_CUTS if family == HUNYUAN else _WAN_CUTS
+
+
+def join_job() -> None:
+    """Start torch.distributed from torchrun's environment, unless the caller has started it."""
+    if dist.is_available() and dist.is_initialized():
+        return
+    if not dist.is_available() or "RANK" not in os.environ:
+        raise InputError(
+            "sequence parallelism needs several processes; start the script with torchrun --nproc-per-node N, "
+            "or call torch.distributed.init_process_group first"
+        )
+    if torch.cuda.is_available():
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if local_rank >= gpus:
+            raise InputError(f"each process needs a GPU of its own, and there are {gpus}; lower --nproc-per-node")
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+
+
+class Sharding:
+    """The hooks that make one transformer work on this rank's tokens only."""
+
+    def __init__(self, transformer: nn.Module, family: Family, group: "dist.ProcessGroup | None") -> None:
+        self.group = group
+        self.shards: Shards | None = None  # those of the current forward
+        self._hooks = [transformer.get_submodule("proj_out").register_forward_hook(self._gather)]
+        for cut in cuts_of(family):
+            for module in find_modules(transformer, cut.modules):
+                names = list(inspect.signature(type(module).forward).parameters)[1:]
+                if cut.argument is None:
+                    self._hooks.append(module.register_forward_hook(_Cutter(self, cut).output))
+                elif cut.argument in names:
+                    cutter = _Cutter(self, cut, names.index(cut.argument))
+                    self._hooks.append(module.register_forward_pre_hook(cutter.argument, with_kwargs=True))
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def start(self, grid: TokenGrid, inputs: Mapping[str, Any], device: torch.device) -> Shards | None:
+        """The shards of a forward, or None if there is nothing to share and each rank does all of it."""
+        ranks = dist.get_world_size(self.group)
+        self.shards = Shards.of(grid.video_tokens, self.group) if 1 < ranks <= grid.video_tokens else None
+        if ranks > 1:
+            self._check_same_inputs([inputs["hidden_states"], inputs["encoder_hidden_states"]], device)
+        return self.shards
+
+    def _check_same_inputs(self, tensors: list[Tensor], device: torch.device) -> None:
+        """Ranks with different noise would each denoise a part of another video, and nothing would fail."""
+        mine = torch.stack([_fingerprint(tensor) for tensor in tensors]).to(device)
+        everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(self.group))]
+        dist.all_gather(everyone, mine, group=self.group)
+        prints = torch.stack(everyone).cpu()
+        gaps = (prints - prints[0]).abs()
+        if (gaps[..., 0] > 0).any() or (gaps[..., 1:] > 0.05 * prints[0, :, 1:2]).any():
+            raise InputError(
+                "the ranks were given different noise, prompts or sizes; pass the same arguments, and a generator "
+                "with the same seed, on every rank"
+            )
+
+    def _gather(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output if self.shards is None else self.shards.gather(output)
+
+
+class _Cutter:
+    def __init__(self, sharding: Sharding, cut: _Cut, position: int = 0) -> None:
+        self.sharding, self.cut, self.position = sharding, cut, position
+
+    def output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._local(output)
+
+    def argument(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> tuple[Any, Any]:
+        name, at = self.cut.argument, self.position
+        if name in kwargs:
+            return args, {**kwargs, name: self._local(kwargs[name])}
+        return tuple(self._local(value) if index == at else value for index, value in enumerate(args)), kwargs
+
+    def _local(self, value: Any) -> Any:
+        shards = self.sharding.shards
+        if shards is None or value is None:
+            return value
+        if isinstance(value, tuple):
+            return tuple(self._local(item) for item in value)
+        if isinstance(value, int):
+            return min(max(value - shards.start, 0), shards.size)
+        return shards.take(value, self.cut.dim) if value.dim() > self.cut.dim else value
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """The count, the norm and eight partial sums. Other noise moves a sum by about half the norm; rounding does not."""
+    flat = tensor.flatten().double()
+    return torch.stack([flat.new_tensor(len(flat)), flat.norm(), *(flat[start::8].sum() for start in range(8))])

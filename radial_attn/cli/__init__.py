@@ -1,15 +1,20 @@
 """The `radial-attn` command. Each subcommand imports diffusers and matplotlib only when it runs."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from radial_attn import __version__
-from radial_attn.cli.console import explain, say
+from radial_attn.cli.console import explain, say, show_warning
+from radial_attn.cli.generate import generate
+from radial_attn.cli.mask import mask
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(generate)
+app.command()(mask)
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. Only a bug ends in a traceback."""
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        status = typer.main.get_command(app).main(arguments, prog_name="radial-attn", standalone_mode=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            status = typer.main.get_command(app).main(arguments, prog_name="radial-attn", standalone_mode=False)
     except typer.Abort:  # how older releases of typer pass on Ctrl-C
         return 130
     except Exception as error:

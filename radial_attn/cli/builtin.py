@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,14 +11,19 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, Wa
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
+from radial_attn.adapters.presets import Preset
+
 NOTICE = (
     "The built-in model has random weights, so its video is noise: it shows only that everything runs. "
     "Pass --model for a real video."
 )
-# 25 latent frames of 384 tokens: enough for sparse attention to pay on a GPU as well as on a CPU.
-DEFAULTS = {"height": 256, "width": 384, "frames": 97, "steps": 8}
 _TEXT_WIDTH = 32
 _LATENT_CHANNELS = 4
+
+
+def own_defaults(preset: Preset) -> Preset:
+    # 25 latent frames of 384 tokens: enough for sparse attention to pay on a GPU as well as on a CPU.
+    return replace(preset, name="the built-in model", height=256, width=384, frames=97, steps=8)
 
 
 @contextmanager

@@ -4,13 +4,18 @@ import sys
 
 import torch
 
-from radial_attn.errors import RadialError
+from radial_attn.errors import RadialError, one_line
 
 _SMALLER = "a smaller height or width, or fewer frames"
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
+    """Stands in for `warnings.showwarning`, without the source file and line."""
+    say(f"warning: {str(message).removeprefix('radial_attn: ')}")
 
 
 def explain(error: BaseException) -> str | None:
@@ -23,4 +28,6 @@ def explain(error: BaseException) -> str | None:
         return f"the GPU ran out of memory; try generate's --offload model, group or sequential, --tile-vae, {_SMALLER}"
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error)):
         return f"the machine ran out of memory; try {_SMALLER}"
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return f"torch.compile failed ({one_line(error)}); run without --compile"
     return None

@@ -1,6 +1,5 @@
 """Pictures of a layout: the block mask, and what one token sees of each frame."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from radial_attn.adapters.family import TokenGrid
 from radial_attn.errors import InputError
 from radial_attn.files import check_writable, replacing
 from radial_attn.layout import BlockLayout, ceil_div
@@ -19,19 +19,6 @@ _SHADES = LinearSegmentedColormap.from_list("kept", [_SKIPPED, _KEPT])
 _MAX_CELLS = 1024
 _MAX_PANELS = 40
 _PANELS_A_ROW = 7
-
-
-@dataclass(frozen=True)
-class VideoTokens:
-    """Where the frames lie in a layout's sequence. The rest of it is text."""
-
-    frames: int
-    tokens_per_frame: int
-    start: int = 0
-
-    @property
-    def end(self) -> int:
-        return self.start + self.frames * self.tokens_per_frame
 
 
 def check_picture_output(path: Path) -> None:
@@ -60,34 +47,35 @@ def kept_share(layout: BlockLayout, max_cells: int = _MAX_CELLS) -> tuple[np.nda
     return np.stack(kept) / np.outer(np.diff(edges), np.diff(edges)), side
 
 
-def seen_by(layout: BlockLayout, video: VideoTokens, token: int) -> np.ndarray:
-    """Which video tokens the `token`-th video token attends to: boolean `[frames, tokens_per_frame]`."""
-    row = (video.start + token) // layout.q_block
+def seen_by(layout: BlockLayout, grid: TokenGrid, frame: int, position: int) -> np.ndarray:
+    """Which video tokens the one at `position` in `frame` attends to: boolean `[frames, tokens_per_frame]`."""
+    start = _video_start(grid)
+    row = (start + frame * grid.tokens_per_frame + position) // layout.q_block
     kept = np.zeros(layout.columns, bool)
     kept[layout.indices[layout.indptr[row] : layout.indptr[row + 1]].numpy()] = True
-    return kept.repeat(layout.kv_block)[video.start : video.end].reshape(video.frames, -1)
+    return kept.repeat(layout.kv_block)[start : start + grid.video_tokens].reshape(grid.frames, -1)
 
 
-def draw_mask(layout: BlockLayout, video: VideoTokens, title: str) -> Figure:
+def draw_mask(layout: BlockLayout, grid: TokenGrid, title: str) -> Figure:
     """The block mask, with axes in latent frames and a line where the text begins."""
     figure = Figure(figsize=(8, 8.6), layout="constrained")
     axes = figure.subplots()
     share, side = kept_share(layout)
     first, cells_end, last = (
-        (token - video.start) / video.tokens_per_frame
+        (token - _video_start(grid)) / grid.tokens_per_frame
         for token in (0, len(share) * side * layout.q_block, layout.tokens)
     )
     axes.imshow(share, cmap=_SHADES, vmin=0, vmax=1, extent=(first, cells_end, cells_end, first))
     axes.set(xlim=(first, last), ylim=(last, first), xlabel="key: latent frame", ylabel="query: latent frame")
     axes.set_title(title, fontsize=11, parse_math=False)
-    labelled = MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]).tick_values(0, max(1, video.frames - 1))
+    labelled = MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]).tick_values(0, max(1, grid.frames - 1))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_ticks([frame for frame in labelled if 0 <= frame < video.frames])
-        axis.set_ticks(range(video.frames) if video.frames <= 128 else [], minor=True)
+        axis.set_ticks([frame for frame in labelled if 0 <= frame < grid.frames])
+        axis.set_ticks(range(grid.frames) if grid.frames <= 128 else [], minor=True)
 
     key = [Patch(color=_KEPT, label="computed"), Patch(color=_SKIPPED, label="skipped")]
-    if text := layout.tokens - (video.end - video.start):
-        border = 0 if video.start else video.frames
+    if text := grid.text_tokens:
+        border = 0 if grid.text_first else grid.frames
         axes.axhline(border, color=_ACCENT, linewidth=1)
         line = axes.axvline(border, color=_ACCENT, linewidth=1, label=f"border of the {text:,} text tokens")
         figure.legend(handles=[*key, line], loc="outside lower center", ncols=3, frameon=False)
@@ -123,3 +111,7 @@ def _frames_to_show(frames: int, own: int) -> list[int]:
         return list(range(frames))
     near = range(max(0, own - 8), min(frames, own + 9))
     return sorted({*near, *np.linspace(0, frames - 1, _MAX_PANELS - len(near)).round().astype(int).tolist()})
+
+
+def _video_start(grid: TokenGrid) -> int:
+    return grid.text_tokens if grid.text_first else 0

@@ -1,5 +1,6 @@
 """Writing a video so that no failure costs the frames, or the file that was there."""
 
+import os
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -67,7 +68,7 @@ def _rescue(frames: np.ndarray, path: Path) -> str:
         with suppress(OSError):
             descriptor, name = tempfile.mkstemp(prefix=f"{path.stem[:40]}-frames-", suffix=".npy", dir=folder)
             try:
-                with open(descriptor, "wb") as file:
+                with os.fdopen(descriptor, "wb") as file:
                     np.save(file, frames)
             except OSError:
                 Path(name).unlink()

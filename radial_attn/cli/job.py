@@ -1,0 +1,227 @@
+"""`Job`: the flags with their defaults filled in, checked against the model before any weights load."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from PIL.Image import Image
+
+from radial_attn.adapters.families import FAMILIES
+from radial_attn.adapters.presets import grid_layout
+from radial_attn.adapters.settings import Settings
+from radial_attn.adapters.sharding import cuts_of
+from radial_attn.backends import Problem, choose_backend
+from radial_attn.cli.checkpoint import Checkpoint
+from radial_attn.cli.lora import Lora, find_lora
+from radial_attn.cli.media import fill, read_image, read_video
+from radial_attn.cli.options import Options, Pattern
+from radial_attn.cli.placement import Placement
+from radial_attn.cli.prompts import Prompt
+from radial_attn.cli.ranks import Ranks
+from radial_attn.cli.sizes import check_size, picture_size, whole_latent_frames
+from radial_attn.cli.task import Task, choose_task
+from radial_attn.errors import InputError, positive_number, whole_number
+
+_MAX_STEPS = 1000  # the timesteps that these models were trained on
+_STRENGTH = 0.8
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything about a video but its prompt and seed.
+
+    Attributes:
+        arguments: Plain keywords of the pipeline's call.
+        media: Its keywords that hold a picture or a list of them.
+        scheduler: Changes to the scheduler's config.
+        guider: Changes to the guider, in pipelines that keep guidance there.
+    """
+
+    checkpoint: Checkpoint
+    task: Task
+    placement: Placement
+    settings: Settings
+    arguments: dict[str, Any]
+    media: dict[str, Any]
+    scheduler: dict[str, float]
+    guider: dict[str, float]
+    loras: tuple[Lora, ...]
+    fps: float
+    tile_vae: bool | None
+
+    def summary(self) -> str:
+        place, offload = self.placement, self.placement.offload.value
+        return (
+            f"{self.task.pipeline_class.__name__} ({self.checkpoint.preset.name}) on {place.device} "
+            f"in {str(place.dtype).removeprefix('torch.')}{'' if offload == 'none' else f', with {offload} offloading'}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """What decides the look of a video, in the types that JSON has."""
+        attention = self.settings.to_dict()
+        del attention["compile"]
+        return {
+            "pipeline": self.task.pipeline_class.__name__,
+            "arguments": self.arguments,
+            "media_sha256": {name: _digest(pictures) for name, pictures in self.media.items()},
+            "scheduler": self.scheduler,
+            "guider": self.guider,
+            "loras": [lora.to_dict() for lora in self.loras],
+            "fps": self.fps,
+            "attention": attention,
+        }
+
+
+def check_flags(options: Options) -> Settings:
+    """The checks that need no model. Returns the attention settings, not yet filled from a preset."""
+    for name in ("height", "width", "frames", "steps"):
+        if getattr(options, name) is not None:
+            whole_number(f"--{name}", getattr(options, name))
+    for name in ("fps", "guidance", "guidance_2", "true_cfg", "flow_shift", "strength", "lora_scale"):
+        if getattr(options, name) is not None:
+            positive_number(f"--{name.replace('_', '-')}", getattr(options, name))
+    whole_number("--seed", options.seed, minimum=0)
+    for name, most in (("seed", 2**63 - 1), ("steps", _MAX_STEPS), ("strength", 1), ("fps", 1000)):
+        if (getattr(options, name) or 0) > most:
+            raise InputError(f"--{name} must be at most {most}, not {getattr(options, name)}")
+    if fault := Prompt(options.negative_prompt or "").fault:
+        raise InputError(f"cannot use --negative-prompt: {fault}")
+    if options.lora_name is not None and options.lora is None:
+        raise InputError("--lora-name picks a file within --lora; give that too")
+    if options.use_sage_attention and options.backend not in ("auto", "sage"):
+        raise InputError(f"--use_sage_attention means --backend sage, not {options.backend}; give one of them")
+    dense_steps = _count_or_fraction("--dense-steps", options.dense_steps)
+    settings: dict[str, Any] = {
+        "dense_last_steps": _count_or_fraction("--dense-last-steps", options.dense_last_steps),
+        "dense_layers": options.dense_layers,
+        "decay_factor": options.decay_factor,
+        "pattern": None if options.pattern in (Pattern.radial, Pattern.dense) else options.pattern.value,
+        "block_size": options.block_size,
+        "backend": "sage" if options.use_sage_attention else options.backend,
+        "compile": options.compile,
+    }
+    return Settings(1.0 if options.pattern is Pattern.dense else dense_steps, **settings)
+
+
+def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, placement: Placement, ranks: Ranks) -> Job:
+    preset = checkpoint.preset
+    settings = settings.filled_from(preset.settings)
+    if ranks.count > 1:
+        cuts_of(FAMILIES[preset.transformer_class])
+    block = settings.block_size
+    problem = Problem(placement.device, placement.dtype, preset.config["attention_head_dim"], block, block)
+    choose_backend(settings.backend, problem)
+
+    frames = whole_latent_frames(options.frames or preset.frames, preset)
+    pictures = {name: read_image(path) for name in ("image", "last_image") if (path := getattr(options, name))}
+    clip, clip_fps = _read_clip(options, frames, preset.vae_stride[0])
+    frames = len(clip) or frames
+    source = clip[0] if clip else pictures.get("image")
+    is_reference = not clip and "VACE" in checkpoint.pipeline_class
+    shape = None if source is None or is_reference else (source.height, source.width)
+    height, width = picture_size(options.height, options.width, preset, shape)
+    check_size(height, width, frames, preset)
+    grid_layout(preset.grid(height, width, frames), settings)  # refuses a layout too large to hold
+
+    task = choose_task(checkpoint, options)
+    media: dict[str, Any] = {"video": [fill(frame, height, width) for frame in clip]} if clip else {}
+    if pictures and task.takes("reference_images"):
+        media["reference_images"] = [pictures["image"]]
+    else:
+        media |= {name: fill(image, height, width) for name, image in pictures.items()}
+    fps = options.fps or clip_fps or preset.fps
+    arguments = {"height": height, "width": width, "num_frames": frames, "frame_rate": fps}
+    arguments |= _sampling(options, checkpoint, task)
+    return Job(
+        checkpoint,
+        task,
+        placement,
+        settings,
+        {name: value for name, value in arguments.items() if value is not None and task.takes(name)},
+        media,
+        _scheduler_changes(options.flow_shift, checkpoint),
+        {"guidance_scale": options.guidance} if options.guidance and not task.takes("guidance_scale") else {},
+        _checked_loras(options, checkpoint, task),
+        fps,
+        options.tile_vae,
+    )
+
+
+def _count_or_fraction(flag: str, text: str | None) -> int | float | None:
+    if text is None:
+        return None
+    try:
+        if text.isdigit():
+            return int(text)
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"{flag} takes a count such as 12, or a fraction of the run such as 0.25, not {text!r}")
+
+
+def _read_clip(options: Options, frames: int, stride: int) -> tuple[list[Image], float | None]:
+    """As many frames of --video as the model can use, up to `frames`."""
+    if options.video is None:
+        return [], None
+    clip, fps = read_video(options.video, frames + 1)
+    if len(clip) < frames and options.frames is not None:
+        raise InputError(f"{str(options.video)!r} has {len(clip)} frames and {frames} are needed; lower --frames")
+    usable = min(frames, (len(clip) - 1) // stride * stride + 1)
+    if usable < len(clip) and options.frames is None:
+        warnings.warn(f"only the first {usable} frames of {options.video.name} are used; see --frames", stacklevel=2)
+    return clip[:usable], fps
+
+
+def _sampling(options: Options, checkpoint: Checkpoint, task: Task) -> dict[str, Any]:
+    preset, negative = checkpoint.preset, options.negative_prompt
+    steps, guidance = options.steps or preset.steps, options.guidance or preset.guidance
+    strength = (options.strength or _STRENGTH) if "VideoToVideo" in task.pipeline_class.__name__ else None
+    if strength and int(steps * strength) < 1:
+        raise InputError(f"a strength of {strength:g} leaves none of the {steps} steps; raise --strength or --steps")
+    flag, scale = ("--true-cfg", options.true_cfg or 1) if task.takes("true_cfg_scale") else ("--guidance", guidance)
+    if negative and scale <= 1:
+        warnings.warn(f"the negative prompt has no effect unless {flag} is above 1", stacklevel=2)
+    return {
+        "num_inference_steps": steps,
+        "guidance_scale": guidance,
+        # --guidance alone sets both experts, as in diffusers: a distilled LoRA needs both at 1.
+        "guidance_scale_2": options.guidance_2 or (None if options.guidance else preset.guidance_2),
+        "true_cfg_scale": options.true_cfg,
+        "negative_prompt": "" if negative is None and options.true_cfg else negative,
+        "strength": strength,
+    }
+
+
+def _scheduler_changes(shift: float | None, checkpoint: Checkpoint) -> dict[str, float]:
+    config = checkpoint.scheduler
+    key = "flow_shift" if config.get("use_flow_sigmas") else "shift"
+    if key not in config or config.get("use_dynamic_shifting"):
+        if shift is not None:
+            raise InputError(f"this model's {config.get('_class_name')} has no fixed shift; leave out --flow-shift")
+        return {}
+    shift = shift or checkpoint.preset.shift
+    return {} if shift is None else {key: shift}
+
+
+def _checked_loras(options: Options, checkpoint: Checkpoint, task: Task) -> tuple[Lora, ...]:
+    loras = []
+    if options.lora is not None:
+        loras.append(Lora(find_lora(options.lora, options.lora_name), options.lora_scale))
+        if checkpoint.has_two_experts and options.lora_2 is None:
+            warnings.warn(
+                "--lora goes on the first of this model's two experts; the second takes --lora-2", stacklevel=2
+            )
+    if options.lora_2 is not None:
+        loras.append(Lora(find_lora(options.lora_2), options.lora_scale, "transformer_2"))
+    for lora in loras:
+        lora.check(task.pipeline_class, checkpoint.preset)
+    return tuple(loras)
+
+
+def _digest(pictures: Image | list[Image]) -> str:
+    digest = hashlib.sha256()
+    for picture in pictures if isinstance(pictures, list) else [pictures]:
+        digest.update(picture.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,73 @@
+"""Loading a job's pipeline: precision, scheduler, LoRAs, decoding and device."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from radial_attn.cli.console import explain
+from radial_attn.cli.job import Job
+from radial_attn.errors import InputError, one_line
+
+# Their decoders take the whole clip at once, which no GPU holds at the default sizes.
+_NEED_TILES = (
+    "AutoencoderKLHunyuanVideo",
+    "AutoencoderKLHunyuanVideo15",
+    "AutoencoderKLMochi",
+    "AutoencoderKLCogVideoX",
+)
+
+
+def load_pipeline(job: Job) -> Any:
+    """The stock pipeline, ready to run and not yet patched."""
+    pipe = _from_pretrained(job)
+    if job.scheduler:
+        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **job.scheduler)
+    if job.guider:
+        pipe.guider = pipe.guider.new(**job.guider)
+    for lora in job.loras:
+        lora.load(pipe)
+    if job.tile_vae or (job.tile_vae is None and type(pipe.vae).__name__ in _NEED_TILES):
+        pipe.vae.enable_tiling()
+    elif job.tile_vae is None:
+        pipe.vae.decode = _tiling_if_needed(pipe.vae)
+    job.placement.move(pipe)
+    return pipe
+
+
+def _from_pretrained(job: Job) -> Any:
+    dtypes = {"default": job.placement.dtype}
+    if job.checkpoint.preset.transformer_class.startswith("Wan"):  # as Wan's authors run these two
+        dtypes |= {"vae": torch.float32, "image_encoder": torch.float32}
+    try:
+        with warnings.catch_warnings():
+            # Newer releases prefer `dtype`, which older ones would ignore.
+            warnings.filterwarnings("ignore", message=".*torch_dtype", category=FutureWarning)
+            return job.task.pipeline_class.from_pretrained(job.checkpoint.source, torch_dtype=dtypes)
+    except Exception as error:  # a missing or damaged file surfaces in many classes, from three libraries
+        if explain(error):
+            raise
+        raise InputError(
+            f"cannot load the model {job.checkpoint.source!r} ({one_line(error)}); check that its download is whole"
+        ) from error
+
+
+def _tiling_if_needed(vae: Any) -> Callable[..., Any]:
+    """A `decode` that tries again in tiles when memory runs out, rather than lose the denoising."""
+    decode = vae.decode
+
+    def decode_or_tile(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decode(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if vae.use_tiling:
+                raise
+        # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
+        warnings.warn(
+            "decoding ran out of memory, and is tried again in tiles; --tile-vae does so at once", stacklevel=2
+        )
+        vae.enable_tiling()
+        return decode(*args, **kwargs)
+
+    return decode_or_tile

@@ -1,0 +1,87 @@
+"""Where a pipeline runs: its device, precision and offloading."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from radial_attn.cli.options import Offload, Options
+from radial_attn.cli.ranks import Ranks
+from radial_attn.errors import InputError, one_line
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    offload: Offload
+
+    def move(self, pipe: Any) -> None:
+        if self.offload is Offload.model:
+            pipe.enable_model_cpu_offload(device=self.device)
+        elif self.offload is Offload.sequential:
+            pipe.enable_sequential_cpu_offload(device=self.device)
+        elif self.offload is Offload.group:
+            self._offload_blocks(pipe)
+        else:
+            pipe.to(self.device)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize()
+
+    def _offload_blocks(self, pipe: Any) -> None:
+        from diffusers.hooks import apply_group_offloading
+
+        for name, part in pipe.components.items():
+            if isinstance(part, torch.nn.Module) and name.startswith(("transformer", "text_encoder")):
+                prefetch = self.device.type == "cuda" and name.startswith("transformer")
+                apply_group_offloading(
+                    part, self.device, offload_type="block_level", num_blocks_per_group=1, use_stream=prefetch
+                )
+            elif isinstance(part, torch.nn.Module):
+                part.to(self.device)
+
+
+def choose_placement(options: Options, ranks: Ranks) -> Placement:
+    """Check the flags against this machine, and make the chosen GPU the current one."""
+    _check_older_parallel_flags(options, ranks)
+    device = _device(options.device, ranks)
+    offload = Offload.model if options.use_model_offload and options.offload is Offload.none else options.offload
+    if offload is not Offload.none and device.type == "cpu":
+        raise InputError("offloading moves weights between a GPU and the CPU, and this run has no GPU; leave it out")
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if not torch.cuda.is_bf16_supported(including_emulation=False):
+            dtype = torch.float16
+    return Placement(device, getattr(torch, options.dtype.value) if options.dtype else dtype, offload)
+
+
+def _device(name: str | None, ranks: Ranks) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}; use cpu, cuda or a numbered GPU such as cuda:1") from None
+    if device.type == "cuda":
+        if ranks.count > 1 and device.index is not None:
+            raise InputError("under torchrun each process takes its own GPU; choose them with CUDA_VISIBLE_DEVICES")
+        device, count = torch.device("cuda", device.index or ranks.local_rank), torch.cuda.device_count()
+        if device.index >= count:
+            fix = "lower --nproc-per-node" if ranks.count > 1 else "choose another --device"
+            raise InputError(f"there is no {device}: torch sees {count} CUDA GPUs; {fix}")
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"cannot use {device} ({one_line(error)}); choose another --device") from error
+    return device
+
+
+def _check_older_parallel_flags(options: Options, ranks: Ranks) -> None:
+    if options.ulysses_degree not in (None, ranks.count):
+        raise InputError(
+            f"--ulysses_degree is {options.ulysses_degree} and the number of processes is {ranks.count}; "
+            "make them equal with torchrun --nproc-per-node N -m radial_attn generate"
+        )
+    if options.use_sequence_parallel and ranks.count == 1 and options.ulysses_degree is None:
+        raise InputError("--use_sequence_parallel needs torchrun --nproc-per-node N -m radial_attn generate")

@@ -1,0 +1,128 @@
+"""The course of `generate`: check everything, load once, then make each video."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import typer
+
+from radial_attn import __version__
+from radial_attn.adapters import Handle, apply, parallelize
+from radial_attn.cli.checkpoint import Checkpoint, read_checkpoint
+from radial_attn.cli.console import explain, say
+from radial_attn.cli.job import Job, check_flags, plan_job
+from radial_attn.cli.loading import load_pipeline
+from radial_attn.cli.options import Options
+from radial_attn.cli.placement import choose_placement
+from radial_attn.cli.ranks import Ranks
+from radial_attn.cli.render import render
+from radial_attn.cli.takes import Take, batch_takes, check_output, given_prompts, output_path
+from radial_attn.cli.video_out import write_video
+from radial_attn.errors import RadialError, one_line
+
+
+def run(options: Options, started: float) -> None:
+    ranks = Ranks.from_environment()
+    settings, prompts = check_flags(options), given_prompts(options)
+    placement = choose_placement(options, ranks)
+    if ranks.leads:
+        check_output(options)
+    with _open_model(options.model) as (checkpoint, notice):
+        job = plan_job(options, settings, checkpoint, placement, ranks)
+        with ranks.joined():
+            if options.prompt_file is None:
+                _Maker.load(job, ranks).make(Take(prompts[0], options.seed, output_path(options)), started)
+                failed = 0
+            else:
+                shared = {"model": checkpoint.source if options.model else None, **job.to_dict()}
+                failed = _make_batch(
+                    batch_takes(prompts, options.seed, output_path(options), shared), job, ranks, started
+                )
+    if ranks.leads and notice:
+        typer.echo(notice)
+    if ranks.leads and failed:
+        raise RadialError(f"{failed} of {len(prompts)} prompts failed; the same command tries only those again")
+
+
+@contextmanager
+def _open_model(model: str | None) -> Iterator[tuple[Checkpoint, str | None]]:
+    """The checkpoint, and what the user must be told about it."""
+    if model is not None:
+        yield read_checkpoint(model), None
+        return
+    from radial_attn.cli import builtin
+
+    with builtin.builtin_folder() as folder:
+        checkpoint = read_checkpoint(str(folder))
+        yield replace(checkpoint, preset=builtin.own_defaults(checkpoint.preset)), builtin.NOTICE
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """A loaded and patched pipeline."""
+
+    job: Job
+    ranks: Ranks
+    pipe: Any
+    handle: Handle
+
+    @classmethod
+    def load(cls, job: Job, ranks: Ranks) -> "_Maker":
+        if ranks.leads:
+            say(f"Loading {job.summary()}")
+        pipe = load_pipeline(job)
+        pipe.set_progress_bar_config(desc="Denoising", unit="step", disable=not ranks.leads)
+        handle = apply(pipe, **vars(job.settings))
+        return cls(job, ranks, pipe, parallelize(pipe) if ranks.count > 1 else handle)
+
+    def make(self, take: Take, started: float) -> None:
+        result = render(self.pipe, self.job, take.prompt.text, take.seed, decode=self.ranks.leads)
+        if result.frames is None:
+            return
+        write_video(result.frames, take.path, self.job.fps)
+        report, (frames, height, width, _) = self.handle.report(), result.frames.shape
+        take.write_settings(
+            {
+                "radial_attn": __version__,
+                "dtype": str(self.job.placement.dtype).removeprefix("torch."),
+                "denoising_seconds": round(result.denoising_seconds, 3),
+                "report": report.to_dict(),
+            }
+        )
+        typer.echo(
+            f"{report}\nWrote {typer.format_filename(take.path)}: {height}x{width}, {frames} frames, seed {take.seed}\n"
+            f"Denoising took {result.denoising_seconds:.1f} s, of {time.perf_counter() - started:.1f} s in all"
+        )
+
+
+def _make_batch(takes: list[Take], job: Job, ranks: Ranks, started: float) -> int:
+    """Make what is not yet there, and return the number of failures."""
+    finished = ranks.from_leader([take.finished for take in takes])
+    waiting = [take for take, done in zip(takes, finished, strict=True) if not done]
+    usable = [take for take in waiting if not take.prompt.fault]
+    for take in waiting:
+        if ranks.leads and take.prompt.fault:
+            say(f"error: line {take.prompt.line}: {take.prompt.fault}")
+
+    made = 0
+    maker = None
+    for number, take in enumerate(usable, 1):
+        maker = maker or _Maker.load(job, ranks)
+        if ranks.leads:
+            say(f"Video {number} of {len(usable)}, from line {take.prompt.line}")
+        try:
+            maker.make(take, time.perf_counter())
+            made += 1
+        except Exception as error:
+            if ranks.count > 1:  # the other ranks are waiting in a collective that this one will never enter
+                raise
+            say(f"error: line {take.prompt.line}: {explain(error) or one_line(error)}")
+            maker.pipe.maybe_free_model_hooks()  # an offloaded model may have been left on the GPU
+    if ranks.leads:
+        typer.echo(
+            f"{made} made, {sum(finished)} already there, {len(waiting) - made} failed, "
+            f"in {time.perf_counter() - started:.1f} s"
+        )
+    return len(waiting) - made

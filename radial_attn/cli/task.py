@@ -1,0 +1,74 @@
+"""Which pipeline class runs a checkpoint on a prompt alone, an image or a video."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from radial_attn.cli.checkpoint import Checkpoint
+from radial_attn.cli.options import Options
+from radial_attn.errors import InputError
+
+
+@dataclass(frozen=True)
+class Task:
+    pipeline_class: Any
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.pipeline_class.__call__).parameters
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self.parameters
+
+
+def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
+    """The pipeline for the given inputs. An input that it would ignore is refused, as is a missing one."""
+    import diffusers
+
+    name = _class_name(checkpoint, options)
+    if not name.endswith("Pipeline") or not hasattr(diffusers, name):
+        raise InputError(f"diffusers {diffusers.__version__} has no {name}; upgrade it, or choose another model")
+    task = Task(getattr(diffusers, name))
+
+    needs = {key for key, parameter in task.parameters.items() if parameter.default is parameter.empty}
+    needs = needs - {"self", "prompt"} | ({"control_video"} & task.parameters.keys())
+    if others := needs - {"image"}:
+        raise InputError(
+            f"{name} needs {', '.join(sorted(others))}, which generate cannot give it; use radial_attn.apply in Python"
+        )
+    takes_last = task.takes("last_image") and not checkpoint.index.get("expand_timesteps")
+    needs_last = bool(checkpoint.preset.config.get("pos_embed_seq_len"))
+    if checkpoint.preset.config.get("image_dim"):  # Wan 2.1 embeds either one picture or two
+        takes_last = needs_last
+    for flag, given, taken, needed in (
+        ("--image", options.image, task.takes("image") or task.takes("reference_images"), "ImageToVideo" in name),
+        ("--last-image", options.last_image, takes_last, needs_last),
+        ("--video", options.video, task.takes("video"), "VideoToVideo" in name),
+        ("--strength", options.strength, "VideoToVideo" in name, False),
+        ("--guidance-2", options.guidance_2, checkpoint.index.get("boundary_ratio") is not None, False),
+        ("--lora-2", options.lora_2, checkpoint.has_two_experts, False),
+        ("--lora", options.lora, hasattr(task.pipeline_class, "load_lora_weights"), False),
+        ("--true-cfg", options.true_cfg, task.takes("true_cfg_scale"), False),
+        ("--height", options.height, task.takes("height"), False),
+        ("--width", options.width, task.takes("width"), False),
+    ):
+        if given is not None and not taken:
+            raise InputError(f"this model's {name} takes no {flag}; leave it out, or choose another model")
+        if given is None and needed:
+            raise InputError(f"this model's {name} needs {flag}")
+    return task
+
+
+def _class_name(checkpoint: Checkpoint, options: Options) -> str:
+    """Some checkpoints serve several pipelines, and name only one of them."""
+    name, per_token_steps = checkpoint.pipeline_class, checkpoint.index.get("expand_timesteps")
+    if name == "WanPipeline" and options.image and per_token_steps:
+        return "WanImageToVideoPipeline"
+    if name == "WanPipeline" and options.video and not per_token_steps and not checkpoint.has_two_experts:
+        return "WanVideoToVideoPipeline"
+    if name == "CogVideoXPipeline" and options.video:
+        return "CogVideoXVideoToVideoPipeline"
+    if name == "LTXPipeline" and options.image:
+        return "LTXImageToVideoPipeline"
+    return name

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from radial_attn import BackendError, InputError, attn_mask, radial_layout
+import radial_attn
+from radial_attn import BackendError, InputError, compat, radial_layout
 from radial_attn.attn_mask import (
     MaskMap,
     RadialAttention,
@@ -19,6 +20,7 @@ from radial_attn.attn_mask import (
     shrinkMaskStrict,
     sparge_mask_convert,
 )
+from tests import tiny
 
 FRAMES, FRAME = 9, 200
 VIDEO = FRAMES * FRAME
@@ -196,8 +198,62 @@ def test_bad_arguments_are_refused(change, cause):
 
 
 def test_sage_is_refused_where_it_cannot_run():
-    with pytest.raises((BackendError, InputError), match="sage"):
-        attn_mask.RadialAttention(*qkv(256, 1, 64), sparsity_type="dense", use_sage_attention=True)
+    with pytest.raises(BackendError, match="sage"):
+        RadialAttention(*qkv(256, 1, 64), sparsity_type="dense", use_sage_attention=True)
+
+
+@pytest.mark.parametrize("name", compat.__all__)
+def test_the_replace_functions_have_the_older_signature(name):
+    assert spelled(getattr(compat, name)) == (
+        "pipe height width num_frames dense_layers=0 dense_timesteps=0 decay_factor=1.0 sparsity_type=radial "
+        "use_sage_attention=False"
+    )
+
+
+def denoise(pipe):
+    """2,112 video tokens, at which `auto` runs sparse on a CPU."""
+    size = {"height": 128, "width": 128, "num_frames": 129, "num_inference_steps": 3, "guidance_scale": 1}
+    generator = torch.Generator().manual_seed(0)
+    return pipe(prompt="a cat", **size, generator=generator, output_type="latent", max_sequence_length=16).frames
+
+
+@pytest.mark.parametrize(
+    ("build", "replace"),
+    [
+        (tiny.wan, compat.replace_wan_attention),
+        (tiny.wan22, compat.replace_wan22_attention),
+        (tiny.hunyuan, compat.replace_hunyuan_attention),
+    ],
+)
+def test_replacing_equals_apply_whatever_size_was_stated(build, replace):
+    pipe = build()
+    stock = denoise(pipe)
+    with radial_attn.apply(pipe, dense_steps=1, dense_layers=1, decay_factor=0.5):
+        expected = denoise(pipe)
+    handle = replace(pipe, 720, 1280, 81, dense_layers=1, dense_timesteps=1, decay_factor=0.5)
+    assert torch.equal(denoise(pipe), expected) and not torch.equal(expected, stock)
+    assert (handle.report().sparse_calls, handle.report().dense_calls) == (2, 4)
+    replace(pipe, 128, 128, 129, sparsity_type="dense")
+    torch.testing.assert_close(denoise(pipe), stock)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"height": 0}, "height"), ({"dense_timesteps": -1}, "dense_timesteps"), ({"sparsity_type": "x"}, "sparsity")],
+)
+def test_replacing_refuses_bad_settings(change, cause):
+    with pytest.raises(InputError, match=cause):
+        compat.replace_wan_attention(tiny.wan_transformer(), **{"height": 64, "width": 64, "num_frames": 5, **change})
+
+
+def test_replacing_refuses_another_model():
+    with pytest.raises(InputError, match="for HunyuanVideo, not WanTransformer3DModel"):
+        compat.replace_hunyuan_attention(tiny.wan_transformer(), 64, 64, 5)
+
+
+def test_replacing_with_sage_asks_for_that_backend():
+    handle = compat.replace_wan_attention(tiny.wan_transformer(), 64, 64, 5, use_sage_attention=True)
+    assert handle.report().settings.backend == "sage"
 
 
 @pytest.mark.gpu

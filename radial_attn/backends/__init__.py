@@ -3,13 +3,20 @@
 import warnings
 
 from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.flashinfer import FlashInfer
+from radial_attn.backends.hopper import Hopper
+from radial_attn.backends.int8 import Int8
+from radial_attn.backends.portable import Portable
 from radial_attn.backends.reference import Reference
+from radial_attn.backends.sage import Sage
 from radial_attn.errors import BackendError, InputError
 
 __all__ = ["BACKENDS", "BACKEND_NAMES", "Backend", "Problem", "check_backend_name", "choose_backend"]
 
-# `auto` takes the first exact one that can run. `reference` always can, so those after it run only by name.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Reference(),)}
+# `auto` takes the first that can run. `reference` always can, so those after it run only by name.
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (Hopper(), Portable(), Reference(), Int8(), FlashInfer(), Sage())
+}
 BACKEND_NAMES = ("auto", *BACKENDS)
 
 
@@ -26,8 +33,10 @@ def choose_backend(name: str, problem: Problem) -> Backend:
         if reason := backend.why_not(problem) or backend.why_broken(problem):
             raise BackendError(f"backend {name!r} cannot run: {reason}. backend='auto' picks one that can")
         return backend
+    if problem.device.type != "cuda":  # Triton's interpreter can run on a CPU, but only as a test
+        return BACKENDS["reference"]
     for backend in BACKENDS.values():
-        if not backend.exact or backend.why_not(problem):
+        if backend.why_not(problem):
             continue
         if not (reason := backend.why_broken(problem)):
             return backend

@@ -1,0 +1,55 @@
+"""Our kernels with int8 queries and keys: the Hopper one where it runs, otherwise the portable one."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.hopper import Hopper
+from radial_attn.backends.portable import Portable
+from radial_attn.backends.tiled import TiledBackend
+from radial_attn.kernels.launch import Tiles
+from radial_attn.layout import BlockLayout
+
+
+class Int8(Backend):
+    name = "int8"
+    exact = False
+    runs_dense_steps = True
+
+    def __init__(self) -> None:
+        self.hopper, self.portable = Hopper(int8=True), Portable(int8=True)
+
+    def why_not(self, problem: Problem) -> str | None:
+        return self.portable.why_not(problem)
+
+    def why_broken(self, problem: Problem) -> str | None:
+        return self._kernel(problem).why_broken(problem)
+
+    def why_no_gain(self, layout: BlockLayout, device: torch.device) -> str | None:
+        return self.portable.why_no_gain(layout, device)
+
+    def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[TiledBackend, Tiles]:
+        kernel = self._kernel(Problem.of(q, layout))
+        return kernel, kernel.plan(layout, q, k, scale)
+
+    def forward(
+        self,
+        plan: tuple[TiledBackend, Tiles],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+    ) -> tuple[Tensor, Tensor | None]:
+        kernel, tiles = plan
+        return kernel.forward(tiles, q, k, v, kv_lengths, scale)
+
+    def _kernel(self, problem: Problem) -> TiledBackend:
+        if self.hopper.why_not(problem):
+            return self.portable
+        if reason := self.hopper.why_broken(problem):
+            warnings.warn(f"radial_attn's int8 backend falls back to its portable kernel: {reason}", stacklevel=2)
+            return self.portable
+        return self.hopper

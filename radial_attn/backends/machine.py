@@ -1,0 +1,57 @@
+"""What the GPU backends ask of a machine and a problem."""
+
+import functools
+from importlib import import_module
+
+import torch
+
+from radial_attn.backends.base import Backend, Problem
+from radial_attn.errors import one_line
+from radial_attn.layout import BlockLayout
+
+
+def arch_of(device: torch.device) -> int:
+    """A GPU's compute capability as one number, such as 90; 0 for anything but an NVIDIA GPU."""
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def why_not_ampere(device: torch.device) -> str | None:
+    arch = arch_of(device)
+    if arch >= 80:
+        return None
+    return f"it needs an NVIDIA GPU of sm80 (Ampere) or later, not {f'sm{arch}' if arch else f'{device.type!r}'}"
+
+
+def why_not_half(problem: Problem) -> str | None:
+    if problem.dtype in (torch.bfloat16, torch.float16):
+        return None
+    return f"it takes bfloat16 or float16, not {problem.dtype}"
+
+
+@functools.cache
+def why_no_import(module: str, how_to_get: str) -> str | None:
+    try:
+        import_module(module)
+    except Exception as error:  # a library built for another torch or CUDA can fail in any way
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            return f"{module} is not installed; {how_to_get}"
+        return f"{module} is installed but does not load ({one_line(error)}); {how_to_get}"
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def why_trial_fails(backend: Backend, problem: Problem) -> str | None:
+    """Build and launch the backend's kernel on a tiny input, so that a failure shows before any real work."""
+    try:
+        layout = BlockLayout.full(256, (problem.q_block, problem.kv_block))
+        x = torch.ones(1, 256, 2, problem.head_dim, dtype=problem.dtype, device=problem.device)
+        with torch.cuda.device(problem.device):
+            backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the backend, so it must not be remembered
+    except Exception as error:
+        return f"its kernel does not build or launch here ({one_line(error)})"
+    return None

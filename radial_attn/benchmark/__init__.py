@@ -1,0 +1,1 @@
+"""The measurements behind `radial-attn bench` and `radial-attn doctor`."""

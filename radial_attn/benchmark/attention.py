@@ -1,0 +1,153 @@
+"""One attention call, timed on dense attention, on peers with the same mask, and on our backends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from radial_attn.attention import sparse_attention
+from radial_attn.backends import BACKENDS, Problem, choose_backend
+from radial_attn.backends.flashinfer import planned_wrapper
+from radial_attn.backends.machine import arch_of
+from radial_attn.benchmark.accuracy import relative_error
+from radial_attn.benchmark.timing import interleaved_medians
+from radial_attn.errors import BackendError, one_line
+from radial_attn.layout import BlockLayout
+from radial_attn.mask import radial_layout
+
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Shape:
+    frames: int
+    tokens_per_frame: int
+    text_tokens: int
+    heads: int
+    pattern: str
+    head_dim: int = 128
+    decay_factor: float | None = None
+    block_size: int = 128
+
+    def layout(self) -> BlockLayout:
+        return radial_layout(
+            self.frames, self.tokens_per_frame, self.text_tokens, self.pattern, self.decay_factor, self.block_size
+        )
+
+
+SHAPES = {
+    "hunyuan": Shape(30, 3840, 0, 24, "hunyuan"),
+    "wan": Shape(18, 3840, 0, 40, "wan"),
+    "wan-480p": Shape(21, 1560, 0, 12, "wan"),
+    "wan-720p": Shape(21, 3600, 0, 40, "wan"),
+    "hunyuan-720p": Shape(33, 3600, 256, 24, "hunyuan"),
+    "hunyuan-2x": Shape(64, 3840, 0, 24, "hunyuan"),
+    "hunyuan-3x": Shape(96, 3840, 0, 24, "hunyuan"),
+    "hunyuan-4x": Shape(128, 3840, 0, 24, "hunyuan"),
+    "small": Shape(24, 512, 0, 2, "wan", head_dim=64),
+}
+CONTENDERS = ("dense", "flex", "flashinfer-fa2", "flashinfer-fa3", *BACKENDS)
+
+
+@dataclass(frozen=True)
+class Timing:
+    contender: str
+    ms: float
+    tflops: float  # on the kept blocks; on all of them for dense attention
+    speedup: float  # over dense attention
+    error: float
+    extra_memory: float | None  # the peak beyond inputs and output, as a share of Q, K and V; None off the GPU
+
+
+@dataclass(frozen=True)
+class ShapeResult:
+    name: str
+    shape: Shape
+    density: float
+    timings: list[Timing]
+    skipped: dict[str, str]  # contender -> why
+
+
+@torch.no_grad()
+def measure_shape(
+    name: str, shape: Shape, contenders: Sequence[str], device: torch.device, dtype: torch.dtype, seconds: float
+) -> ShapeResult:
+    """Dense attention always runs, as the baseline."""
+    layout = shape.layout()
+    generator = torch.Generator(device).manual_seed(0)
+    size = 1, layout.tokens, shape.heads, shape.head_dim
+    q, k, v = (torch.randn(size, generator=generator, device=device, dtype=dtype) for _ in range(3))
+    calls, checks, skipped = {}, {}, {}
+    for contender in dict.fromkeys(("dense", *contenders)):
+        try:
+            call = _prepare(contender, q, k, v, layout)
+            if contender != "dense":
+                call()  # compiles and plans
+            out, extra = _with_extra_memory(call, q)
+        except Exception as error:  # one peer's failure should not cost the others' figures
+            if contender == "dense":
+                raise
+            skipped[contender] = str(error) if isinstance(error, BackendError) else one_line(error)
+            continue
+        calls[contender] = call
+        checks[contender] = relative_error(out, q, k, v, None if contender == "dense" else layout), extra
+        del out
+
+    times = interleaved_medians(calls, device, seconds)
+    dense_flops = 4 * layout.tokens**2 * shape.heads * shape.head_dim
+    timings = []
+    for contender, ms in times.items():
+        flops = dense_flops * (1 if contender == "dense" else layout.density)
+        timings.append(Timing(contender, ms, flops / ms / 1e9, times["dense"] / ms, *checks[contender]))
+    return ShapeResult(name, shape, layout.density, timings, skipped)
+
+
+def _with_extra_memory(call: Call, q: Tensor) -> tuple[Tensor, float | None]:
+    if not q.is_cuda:
+        return call(), None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = call()
+    return out, (torch.cuda.max_memory_allocated() - before - q.nbytes) / (3 * q.nbytes)
+
+
+def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
+    if contender == "dense":
+        return partial(_dense, q, k, v)
+    if contender == "flex":
+        return _flex(q, k, v, layout)
+    if contender in BACKENDS:
+        return partial(sparse_attention, q, k, v, layout, backend=contender)
+    return _bare_flashinfer(q, k, v, layout, contender.removeprefix("flashinfer-"))
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """torch's fastest dense attention: cuDNN where it runs."""
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(order, set_priority=True):
+        return torch.nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    if not q.is_cuda:
+        raise BackendError("FlexAttention is timed on a GPU only")
+    torch.compiler.reset()  # past the recompile limit it would run uncompiled
+    compiled, mask = torch.compile(flex_attention, dynamic=False), layout.to_block_mask(q.device)
+    heads_first = [t.transpose(1, 2) for t in (q, k, v)]
+    tile = {} if layout.block_size == 128 else {"BLOCK_M": layout.q_block, "BLOCK_N": layout.kv_block}
+    return lambda: compiled(*heads_first, block_mask=mask, kernel_options=tile).transpose(1, 2)  # type: ignore
+
+
+def _bare_flashinfer(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout, kernel: str) -> Call:
+    choose_backend("flashinfer", Problem.of(q, layout))
+    if layout.kv_tokens % layout.kv_block:
+        raise BackendError("bare FlashInfer takes whole key blocks only")
+    if kernel == "fa3" and arch_of(q.device) != 90:
+        raise BackendError("FlashInfer's fa3 kernel needs a Hopper GPU")
+    wrapper = planned_wrapper(layout, q, k, q.shape[3] ** -0.5, kernel)
+    return lambda: wrapper.run(q[0], k[0], v[0])[None]

@@ -1,0 +1,1 @@
+"""GPU kernels. They see tensors and numbers only, and they alone import Triton."""

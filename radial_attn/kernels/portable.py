@@ -1,0 +1,212 @@
+"""Block-sparse attention in plain Triton, for sm80 and later. A program owns one tile of queries in one head."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma, tma_geometry
+from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
+from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
+
+
+class _Plane(NamedTuple):
+    """One head of one batch item of Q, K or V."""
+
+    source: Any  # a TMA descriptor, or a pointer and its four strides
+    batch: tl.tensor
+    head: tl.tensor
+
+
+@triton.jit
+def _load(
+    plane: _Plane,
+    at: tl.tensor,
+    tokens: "tl.tensor | None",
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """The tile that starts at token `at`, with zeros outside the tensor. `tokens` is None if it lies inside."""
+    if TMA:
+        return plane.source.load([plane.batch, plane.head, at, 0]).reshape(TOKENS, PADDED_DIM)
+    else:
+        base, strides = plane.source
+        base += plane.batch.to(tl.int64) * strides[0] + plane.head.to(tl.int64) * strides[2]
+        token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+        within = token.to(tl.int64) * strides[1] + channel.to(tl.int64) * strides[3]
+        inside = channel < (PADDED_DIM if base.dtype.element_ty == tl.int8 else DIM)  # int8 keys are stored padded
+        if tokens is not None:
+            inside = inside & (at + token >= 0) & (at + token < tokens)
+        return tl.load(base + at.to(tl.int64) * strides[1] + within, mask=inside, other=0)
+
+
+@triton.jit
+def _per_row(values: tl.tensor) -> tl.tensor:
+    return values[:, None] if len(values.shape) == 1 else values
+
+
+@triton.jit
+def _factor(q_factor: tl.tensor, k_scales: "tl.tensor | None", column: tl.tensor) -> tl.tensor:
+    """What turns the products with one key tile into base-2 scores."""
+    return q_factor if k_scales is None else q_factor * tl.load(k_scales + column)
+
+
+@triton.jit
+def _edge_products(
+    q: tl.tensor, k: _Plane, row: Row, length: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr
+) -> tl.tensor:
+    if q.dtype == tl.int8:  # int8 keys were stored with the window already slid
+        keys = _load(k, tl.maximum(row.edge, 0) * KEYS, None, KEYS, DIM, q.shape[1], TMA)
+    else:
+        keys = _load(k, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
+    return tl.where(tl.arange(0, KEYS)[None, :] >= row.edge_skip, tl.dot(q, keys.T).to(tl.float32), float("-inf"))
+
+
+@triton.jit
+def _weigh(
+    products: tl.tensor, factor: tl.tensor, acc: tl.tensor, total: tl.tensor, top: tl.tensor, FROZEN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax: a tile's weights, and the running values brought to the same reference."""
+    if not FROZEN:
+        new_top = tl.maximum(top, tl.max(products, 1) * factor)
+        fade = tl.exp2(top - new_top)
+        acc, total, top = acc * fade[:, None], total * fade, new_top
+    weights = tl.exp2(products * _per_row(factor) - top[:, None])
+    return weights, acc, total + tl.sum(weights, 1), top
+
+
+@triton.jit
+def _sweep(
+    q: tl.tensor,
+    q_factor: tl.tensor,
+    k: _Plane,
+    k_scales: "tl.tensor | None",
+    v: _Plane,
+    row: Row,
+    length: tl.tensor,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    TMA: tl.constexpr,
+    FROZEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
+    acc, total = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0]], tl.float32)
+    edge_factor = _factor(q_factor, k_scales, tl.maximum(row.edge, 0))
+    top = tl.max(_edge_products(q, k, row, length, KEYS, DIM, TMA), 1) * edge_factor
+    top = tl.where(row.edge < 0, 0.0, top)
+
+    for j in range(row.count):
+        column = tl.load(row.inner + j)
+        products = tl.dot(q, _load(k, column * KEYS, None, KEYS, DIM, q.shape[1], TMA).T).to(tl.float32)
+        weights, acc, total, top = _weigh(products, _factor(q_factor, k_scales, column), acc, total, top, FROZEN)
+        values = _load(v, column * KEYS, None, KEYS, DIM, q.shape[1], TMA)
+        acc = tl.dot(weights.to(values.dtype), values, acc)
+
+    # Before the loop, the edge's tiles would hold their shared memory throughout it.
+    products = _edge_products(q, k, row, length, KEYS, DIM, TMA)
+    weights, acc, total, top = _weigh(products, edge_factor, acc, total, top, FROZEN)
+    values = _load(v, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
+    return tl.dot(weights.to(values.dtype), values, acc), total, top
+
+
+@triton.jit(do_not_specialize=SIZE_ARGUMENTS)
+def attention_kernel(
+    q_source: "Any",
+    k_source: "Any",
+    v_source: "Any",
+    out: tl.tensor,
+    lse: tl.tensor,
+    k_scales: "tl.tensor | None",
+    k_mean: "tl.tensor | None",
+    scale: tl.tensor,
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    order: tl.tensor,
+    kv_lengths: tl.tensor,
+    has_lengths: tl.tensor,
+    rows: tl.tensor,
+    head_rows: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    q_tokens: tl.tensor,
+    kv_tokens: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    plane = tl.program_id(0) // rows
+    batch, head = plane // heads, plane % heads
+    q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
+    length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
+    row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
+    channel = tl.arange(0, PADDED_DIM)[None, :]
+
+    q = _load(_Plane(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
+    factor, shift = tl.full([], scale, tl.float32) * LOG2_E, 0.0
+    if k_scales is not None:
+        kv_plane = (plane // group).to(tl.int64)
+        k_scales += kv_plane * tl.cdiv(kv_tokens, KEYS)
+        wide = q.to(tl.float32)
+        step = int8_step(tl.max(tl.abs(wide), 1))
+        q = to_int8(wide * (1.0 / step)[:, None])
+        shift = tl.sum(wide * tl.load(k_mean + kv_plane * PADDED_DIM + channel), 1) * scale
+        factor = factor * step + shift * 0.0  # a NaN in Q must reach the output
+
+    k, v = _Plane(k_source, batch, head // group), _Plane(v_source, batch, head // group)
+    FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
+    acc, total, top = _sweep(q, factor, k, k_scales, v, row, length, KEYS, DIM, TMA, FROZEN)
+    if FROZEN:
+        finite = tl.sum(tl.abs(acc), 1) < float("inf")
+        if tl.max(((total > FROZEN_SUM_LIMIT) | ((total == total) & ~finite)).to(tl.int32)) != 0:
+            acc, total, top = _sweep(q, factor, k, k_scales, v, row, length, KEYS, DIM, TMA, False)
+
+    query = q_tile * QUERIES + tl.arange(0, QUERIES)
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    log_total = tl.where(empty, float("-inf"), (top + tl.log2(total)) * LN_2 + shift)
+    tl.store(lse + plane.to(tl.int64) * q_tokens + query, log_total, mask=query < q_tokens)
+    out += ((batch.to(tl.int64) * q_tokens + query[:, None]) * heads + head) * DIM + channel
+    tl.store(out, acc * (1.0 / total)[:, None], mask=(query[:, None] < q_tokens) & (channel < DIM))
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, kv_lengths: Tensor | None, scale: float, int8: bool, arch: int
+) -> tuple[Tensor, Tensor]:
+    """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89."""
+    batch, _, heads, dim = q.shape
+    padded_dim = max(32, triton.next_power_of_2(dim))
+    out, lse = q.new_empty(q.shape), new_lse(q)
+    keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.keys, padded_dim) if int8 else (k, None, None)
+    use_tma = arch >= 90 and all(map(suits_tma, (q, keys, v)))
+
+    def source(tensor: Tensor, tokens: int) -> Any:
+        if use_tma:
+            return TensorDescriptor(tensor, *tma_geometry(tensor), [1, 1, tokens, padded_dim])
+        return tensor, tensor.stride()
+
+    attention_kernel[(batch * heads * tiles.rows,)](
+        source(q, tiles.queries),
+        source(keys, tiles.keys),
+        source(v, tiles.keys),
+        out,
+        lse,
+        k_scales,
+        k_mean,
+        scale,
+        **tiles.arguments(q, k, kv_lengths),
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        DIM=dim,
+        PADDED_DIM=padded_dim,
+        TMA=use_tma,
+        enable_fp_fusion=True,
+        num_warps=4 if arch // 10 in (9, 10) or tiles.queries < 128 else 8,  # as few as fit without spilling
+        num_stages=2,
+    )
+    return out, lse

@@ -1,0 +1,59 @@
+"""Slow, obvious versions of what the package computes."""
+
+import math
+
+import numpy as np
+import torch
+
+
+def attention(q, k, v, layout, kv_lengths=None, scale=None, dtype=torch.float64):
+    """Dense masked attention in `dtype`, with the token mask spelled out. Returns the output and the log-sum-exp."""
+    group = q.shape[2] // k.shape[2]
+    q, k, v = (t.to(dtype).transpose(1, 2) for t in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)))
+    kept = layout.to_dense().repeat_interleave(layout.q_block, -2).repeat_interleave(layout.kv_block, -1)
+    kept = kept[..., : q.shape[2], : k.shape[2]].to(q.device)
+    if kv_lengths is not None:
+        valid = torch.arange(k.shape[2], device=q.device) < kv_lengths[:, None, None]
+        kept = kept & valid[:, :, None]
+        k, v = (t.masked_fill(~valid[..., None], 0) for t in (k, v))
+    scores = (q @ k.mT * (scale or q.shape[-1] ** -0.5)).masked_fill(~kept, -math.inf)
+    seen = kept.any(-1, keepdim=True)
+    weights = scores.masked_fill(~seen, 0).softmax(-1) * seen
+    return (weights @ v).transpose(1, 2), scores.detach().logsumexp(-1)
+
+
+def band_width(frame_tokens, distance, pattern, block):
+    """The half-width of the band between two frames, or None where thinning drops the pair."""
+    if distance == 0:
+        return frame_tokens
+    base = 2 ** frame_tokens.bit_length() / 2 ** distance.bit_length()
+    if base < 128 and distance % int(128 / base):
+        return None
+    if distance == 1:
+        return int(frame_tokens * pattern.neighbour_window)
+    return int(np.float32(max(base * pattern.decay_factor, block)))
+
+
+def block_mask(frames, frame_tokens, text, pattern, block, text_first=False):
+    """The rule of docs/mask.md, token by token."""
+    side = math.ceil((frames * frame_tokens + text) / block)
+    mask = np.zeros((side, side), dtype=bool)
+    position = np.arange(frame_tokens)
+    blocks = [(text * text_first + frame * frame_tokens + position) // block for frame in range(frames)]
+    for i in range(frames):
+        for j in range(frames):
+            if i == j or (j == 0 and pattern.sink):
+                mask[np.ix_(np.unique(blocks[i]), np.unique(blocks[j]))] = True
+            width = band_width(frame_tokens, abs(i - j), pattern, block)
+            if width is None:
+                continue
+            mask[blocks[i], blocks[j]] = True
+            band = np.abs(position[:, None] - position) <= width
+            for row in np.unique(blocks[i]):
+                per_key = band[blocks[i] == row].sum(0)
+                used = np.bincount(blocks[j], per_key > 0, side)
+                heavy = np.bincount(blocks[j], per_key > block / 3, side)
+                mask[row] |= 5 * heavy > 3 * used
+    text_blocks = slice(math.ceil(text / block)) if text_first else slice(frames * frame_tokens // block, None)
+    mask[text_blocks] = mask[:, text_blocks] = True
+    return torch.from_numpy(mask)

@@ -1,5 +1,6 @@
 """`apply`, `parallelize` and the `Handle` that they return."""
 
+import weakref
 from typing import Any
 
 from torch import nn
@@ -22,7 +23,7 @@ class Handle:
     """The patch on a pipeline or a transformer. As a context manager, it is removed on exit."""
 
     def __init__(self, patches: list[Patch]) -> None:
-        self._patches = patches
+        self._patches = [weakref.ref(patch) for patch in patches]  # a kept handle must not keep the weights
         self._run = patches[0].run
 
     @property
@@ -46,9 +47,10 @@ class Handle:
 
     def remove(self) -> None:
         """Undo all that `apply` and `parallelize` did. It does nothing a second time, or after a later `apply`."""
-        for patch in self._patches:
+        patches = [patch for reference in self._patches if (patch := reference())]
+        for patch in patches:
             patch.remove()
-        for patch in self._patches:
+        for patch in patches:
             for pipe in patch.pipes:
                 Watcher.uninstall(pipe)
 
@@ -111,12 +113,12 @@ def apply(
         earlier = patch_of(patch.transformer)
         if earlier:
             earlier.remove()
-            patch.pipes = [other for other in earlier.pipes if other is not pipe]
+            patch.pipes.update(earlier.pipes)
         patch.install()
         if earlier and earlier.sharding:
             patch.shard(earlier.sharding.group)
-        if is_pipeline:
-            patch.pipes.append(pipe)
+        if is_pipeline and hasattr(type(pipe), "progress_bar"):
+            patch.pipes.add(pipe)
             Watcher.install(pipe)
     return Handle(patches)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +50,7 @@ class Patch:
 
     def __init__(self, transformer: Any, family: Family, run: Run) -> None:
         self.transformer, self.family, self.run = transformer, family, run
-        self.pipes: list[Any] = []  # those whose progress bar is watched for this transformer
+        self.pipes: weakref.WeakSet[Any] = weakref.WeakSet()  # those whose progress bar is watched for this model
         self.sharding: Sharding | None = None
         self.sites = [*self._find(family.attention), *self._find(family.side_attention)]
         self.blocks = [
@@ -66,6 +67,12 @@ class Patch:
         self._planned: tuple[Any, Plan] | None = None
         self._forward: _Forward | None = None
         self._hooks: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "pipes": None}  # a copy of the transformer must not bring a copy of the pipeline
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, pipes=weakref.WeakSet())
 
     def _find(self, paths: tuple[str, ...]) -> list[_Site]:
         modules = [module for path in paths for module in find_modules(self.transformer, path)]
@@ -139,6 +146,8 @@ class Patch:
         self._count(forward)
         checks = [site.layer.mask_is_padding for site in self.sites if site.layer.mask_is_padding is not None]
         self._forward = None
+        if self.sharding is not None:
+            self.sharding.shards = None
         if not torch.is_grad_enabled():  # otherwise a checkpointed backward may yet run the layers again
             for site in self.sites:
                 site.layer.start(None)

@@ -21,7 +21,7 @@ class Watcher:
 
     @classmethod
     def install(cls, pipe: Any) -> None:
-        if hasattr(type(pipe), "progress_bar") and not isinstance(vars(pipe).get("progress_bar"), cls):
+        if not isinstance(vars(pipe).get("progress_bar"), cls):
             pipe.progress_bar = cls(pipe)
 
     @classmethod

@@ -67,9 +67,9 @@ class Sharding:
     """The hooks that make one transformer work on this rank's tokens only."""
 
     def __init__(self, transformer: nn.Module, family: Family, group: "dist.ProcessGroup | None") -> None:
-        self.group = group
+        self.transformer, self.group = transformer, group
         self.shards: Shards | None = None  # those of the current forward
-        self._hooks = [transformer.get_submodule("proj_out").register_forward_hook(self._gather)]
+        self._hooks = [self._hook_output()]
         for cut in cuts_of(family):
             for module in find_modules(transformer, cut.modules):
                 names = list(inspect.signature(type(module).forward).parameters)[1:]
@@ -83,8 +83,13 @@ class Sharding:
         for hook in self._hooks:
             hook.remove()
 
+    def _hook_output(self) -> Any:
+        return self.transformer.get_submodule("proj_out").register_forward_hook(self._gather)
+
     def start(self, grid: TokenGrid, inputs: Mapping[str, Any], device: torch.device) -> Shards | None:
         """The shards of a forward, or None if there is nothing to share and each rank does all of it."""
+        self._hooks[0].remove()
+        self._hooks[0] = self._hook_output()  # loading or unloading a LoRA can replace that layer
         ranks = dist.get_world_size(self.group)
         self.shards = Shards.of(grid.video_tokens, self.group) if 1 < ranks <= grid.video_tokens else None
         if ranks > 1:

@@ -1,0 +1,93 @@
+"""The patch on a GPU: each backend, offloading and Inductor, in bfloat16 with the real head size."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import radial_attn
+from radial_attn.backends import BACKENDS, Problem
+from tests import tiny
+from tests.adapters.oracle import FRAME, FRAMES, distance, forward, generate, masked
+from tests.adapters.test_composition import group_offload, set_up
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+MODELS = {"wan": (tiny.wan_transformer, ()), "hunyuan": (tiny.hunyuan_transformer, (24, "hunyuan"))}
+
+
+def prepared(name, **config):
+    """A bfloat16 model, and its float32 dense and masked outputs for `text=(3, 20)`."""
+    build, mask = MODELS[name]
+    model = build(attention_head_dim=128, **config).to(DEVICE, torch.bfloat16).float()
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            if key.endswith(("attn.to_v.weight", "attn1.to_v.weight")):
+                weight *= 32  # so that attention, not rounding elsewhere, decides the output
+    dense = forward(model, text=(3, 20))
+    with masked(radial_attn.radial_layout(FRAMES, FRAME, *mask)):
+        sparse = forward(model, text=(3, 20))
+    return model.to(torch.bfloat16), dense, sparse
+
+
+def assert_nearer(got, want, other):
+    assert distance(got, want) < min(0.05, distance(other, want) / 3)
+
+
+def fastest():
+    problem = Problem(torch.device(DEVICE), torch.bfloat16, 128)
+    return next(name for name, backend in BACKENDS.items() if backend.exact and not backend.why_not(problem))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_in_dense_and_sparse_steps(backend, name):
+    if reason := BACKENDS[backend].why_not(Problem(torch.device(DEVICE), torch.bfloat16, 128)):
+        pytest.skip(reason)
+    model, dense, sparse = prepared(name)
+    handle = radial_attn.apply(model, backend=backend, dense_steps=1, dense_layers=0)
+    for step, (want, other) in enumerate([(dense, sparse), (sparse, dense)]):
+        handle.set_step(step, 2)
+        assert_nearer(forward(model, text=(3, 20)), want, other)
+    report = handle.report()
+    assert (report.backend, report.sparse_calls, report.dense_calls) == (backend, 2, 2)
+    if BACKENDS[backend].runs_dense_steps:
+        assert report.dense_backend == backend
+    else:
+        assert (report.dense_backend == "stock") == (name == "wan" or backend == "reference")
+
+
+OFFLOADS = {
+    "model": lambda pipe: pipe.enable_model_cpu_offload(device=DEVICE),
+    "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device=DEVICE),
+    "group": lambda pipe: (pipe.to(DEVICE), pipe.transformer.to("cpu"), group_offload(pipe, DEVICE)),
+}
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("offload", OFFLOADS)
+def test_offloading(offload, patch_first):
+    def build():
+        pipe = tiny.wan(attention_head_dim=128)
+        pipe.transformer.to(torch.bfloat16)
+        return pipe
+
+    settings, resident, pipe = {"backend": fastest(), "dense_steps": 1, "dense_layers": 0}, build().to(DEVICE), build()
+    radial_attn.apply(resident, **settings)
+    handle = set_up(pipe, OFFLOADS[offload], patch_first, **settings)
+    assert distance(generate(pipe), generate(resident)) < 1e-3
+    assert (handle.report().backend, handle.report().sparse_calls) == (fastest(), 4)
+
+
+@pytest.mark.parametrize(("name", "graphs"), [("wan", 2), ("hunyuan", 4)])
+def test_inductor_compiles_the_blocks_once(name, graphs):
+    torch.compiler.reset()
+    counters.clear()
+    model, dense, sparse = prepared(name, num_layers=2, **({"num_single_layers": 2} if name == "hunyuan" else {}))
+    handle = radial_attn.apply(model, backend=fastest(), compile=True, dense_steps=1, dense_layers=0)
+    for step, (want, other) in enumerate([(dense, sparse), (sparse, dense), (sparse, dense)]):
+        handle.set_step(step, 3)
+        assert_nearer(forward(model, text=(3, 20)), want, other)
+        forward(model, text=(11, 7), seed=1)
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (graphs, {})
+    assert handle.report().sparse_calls == 2 * handle.report().dense_calls

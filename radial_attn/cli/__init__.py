@@ -1,5 +1,6 @@
 """The `radial-attn` command. Each subcommand imports diffusers and matplotlib only when it runs."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,13 +9,17 @@ from typing import Annotated
 import typer
 
 from radial_attn import __version__
+from radial_attn.cli.bench import bench
 from radial_attn.cli.console import explain, say, show_warning
+from radial_attn.cli.doctor import doctor
 from radial_attn.cli.generate import generate
 from radial_attn.cli.mask import mask
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(generate)
 app.command()(mask)
+app.command()(bench)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,6 +40,8 @@ def _root(
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. Only a bug ends in a traceback."""
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name in another script must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning

@@ -36,7 +36,7 @@ def read_checkpoint(model: str) -> Checkpoint:
     source = _source(model)
     index = _read_json(source, "model_index.json")
     transformer = _component_class(index, "transformer")
-    if transformer not in FAMILIES:
+    if transformer is None or transformer not in FAMILIES:
         raise InputError(
             f"{model!r} is a {index.get('_class_name')} on {transformer or 'no transformer'}, which is not supported; "
             f"the supported transformers are {', '.join(FAMILIES)}"
@@ -57,7 +57,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _source(model: str) -> str:
-    path = Path(model).expanduser()
+    path = Path(model)
     try:
         if model and path.is_dir():
             return str(path.resolve())

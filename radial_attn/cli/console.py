@@ -30,4 +30,6 @@ def explain(error: BaseException) -> str | None:
         return f"the machine ran out of memory; try {_SMALLER}"
     if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
         return f"torch.compile failed ({one_line(error)}); run without --compile"
+    if isinstance(error, OSError) and error.strerror:  # a full disk, a name that is too long
+        return error.strerror + (f": {error.filename!r}" if error.filename else "")
     return None

@@ -30,7 +30,7 @@ def check_picture_output(path: Path) -> None:
 def save_picture(figure: Figure, path: Path) -> None:
     try:
         with replacing(path) as draft:
-            figure.savefig(draft, dpi=150)
+            figure.savefig(draft, dpi=150, bbox_inches="tight", pad_inches=0.15)
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}; choose another place") from error
 
@@ -65,7 +65,8 @@ def draw_mask(layout: BlockLayout, grid: TokenGrid, title: str) -> Figure:
         (token - _video_start(grid)) / grid.tokens_per_frame
         for token in (0, len(share) * side * layout.q_block, layout.tokens)
     )
-    axes.imshow(share, cmap=_SHADES, vmin=0, vmax=1, extent=(first, cells_end, cells_end, first))
+    extent = first, cells_end, cells_end, first
+    axes.imshow(share, cmap=_SHADES, vmin=0, vmax=1, extent=extent, interpolation="nearest")
     axes.set(xlim=(first, last), ylim=(last, first), xlabel="key: latent frame", ylabel="query: latent frame")
     axes.set_title(title, fontsize=11, parse_math=False)
     labelled = MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]).tick_values(0, max(1, grid.frames - 1))

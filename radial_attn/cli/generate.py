@@ -13,7 +13,7 @@ def generate(**flags: Any) -> None:
     Sizes and settings that are not given come from the model's preset. With no --model, a small built-in one runs.
     """
     started = time.perf_counter()
-    from radial_attn.cli.session import run
+    from radial_attn.cli.generation import run
 
     run(Options(**flags), started)
 

@@ -15,15 +15,13 @@ from radial_attn.backends import Problem, choose_backend
 from radial_attn.cli.checkpoint import Checkpoint
 from radial_attn.cli.lora import Lora, find_lora
 from radial_attn.cli.media import fill, read_image, read_video
-from radial_attn.cli.options import Options, Pattern
+from radial_attn.cli.options import Options
 from radial_attn.cli.placement import Placement
-from radial_attn.cli.prompts import Prompt
 from radial_attn.cli.ranks import Ranks
 from radial_attn.cli.sizes import check_size, picture_size, whole_latent_frames
 from radial_attn.cli.task import Task, choose_task
-from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.errors import InputError
 
-_MAX_STEPS = 1000  # the timesteps that these models were trained on
 _STRENGTH = 0.8
 
 
@@ -51,10 +49,12 @@ class Job:
     tile_vae: bool | None
 
     def summary(self) -> str:
-        place, offload = self.placement, self.placement.offload.value
+        place = self.placement
+        values = {**self.arguments, **self.scheduler, **self.guider}
         return (
-            f"{self.task.pipeline_class.__name__} ({self.checkpoint.preset.name}) on {place.device} "
-            f"in {str(place.dtype).removeprefix('torch.')}{'' if offload == 'none' else f', with {offload} offloading'}"
+            f"{self.task.pipeline_class.__name__} ({self.checkpoint.preset.name}) on {place.device}, "
+            f"{place.dtype}, offload {place.offload.value}\n  "
+            + ", ".join(f"{name} {value:g}" for name, value in values.items() if not isinstance(value, str))
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -71,37 +71,6 @@ class Job:
             "fps": self.fps,
             "attention": attention,
         }
-
-
-def check_flags(options: Options) -> Settings:
-    """The checks that need no model. Returns the attention settings, not yet filled from a preset."""
-    for name in ("height", "width", "frames", "steps"):
-        if getattr(options, name) is not None:
-            whole_number(f"--{name}", getattr(options, name))
-    for name in ("fps", "guidance", "guidance_2", "true_cfg", "flow_shift", "strength", "lora_scale"):
-        if getattr(options, name) is not None:
-            positive_number(f"--{name.replace('_', '-')}", getattr(options, name))
-    whole_number("--seed", options.seed, minimum=0)
-    for name, most in (("seed", 2**63 - 1), ("steps", _MAX_STEPS), ("strength", 1), ("fps", 1000)):
-        if (getattr(options, name) or 0) > most:
-            raise InputError(f"--{name} must be at most {most}, not {getattr(options, name)}")
-    if fault := Prompt(options.negative_prompt or "").fault:
-        raise InputError(f"cannot use --negative-prompt: {fault}")
-    if options.lora_name is not None and options.lora is None:
-        raise InputError("--lora-name picks a file within --lora; give that too")
-    if options.use_sage_attention and options.backend not in ("auto", "sage"):
-        raise InputError(f"--use_sage_attention means --backend sage, not {options.backend}; give one of them")
-    dense_steps = _count_or_fraction("--dense-steps", options.dense_steps)
-    settings: dict[str, Any] = {
-        "dense_last_steps": _count_or_fraction("--dense-last-steps", options.dense_last_steps),
-        "dense_layers": options.dense_layers,
-        "decay_factor": options.decay_factor,
-        "pattern": None if options.pattern in (Pattern.radial, Pattern.dense) else options.pattern.value,
-        "block_size": options.block_size,
-        "backend": "sage" if options.use_sage_attention else options.backend,
-        "compile": options.compile,
-    }
-    return Settings(1.0 if options.pattern is Pattern.dense else dense_steps, **settings)
 
 
 def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, placement: Placement, ranks: Ranks) -> Job:
@@ -128,8 +97,10 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
     media: dict[str, Any] = {"video": [fill(frame, height, width) for frame in clip]} if clip else {}
     if pictures and task.takes("reference_images"):
         media["reference_images"] = [pictures["image"]]
-    else:
+    elif task.takes("height"):
         media |= {name: fill(image, height, width) for name, image in pictures.items()}
+    else:  # the pipeline chooses the size from the picture
+        media |= pictures
     fps = options.fps or clip_fps or preset.fps
     arguments = {"height": height, "width": width, "num_frames": frames, "frame_rate": fps}
     arguments |= _sampling(options, checkpoint, task)
@@ -146,19 +117,6 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
         fps,
         options.tile_vae,
     )
-
-
-def _count_or_fraction(flag: str, text: str | None) -> int | float | None:
-    if text is None:
-        return None
-    try:
-        if text.isdigit():
-            return int(text)
-        if 0 <= float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise InputError(f"{flag} takes a count such as 12, or a fraction of the run such as 0.25, not {text!r}")
 
 
 def _read_clip(options: Options, frames: int, stride: int) -> tuple[list[Image], float | None]:

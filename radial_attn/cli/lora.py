@@ -63,7 +63,7 @@ class Lora:
 
 def find_lora(source: str, name: str | None = None) -> Path:
     """The file that a path or a Hugging Face id stands for. `name` picks one from a folder or a repository."""
-    path = Path(source).expanduser()
+    path = Path(source)
     if source and path.is_dir():
         path /= name or _only_lora([file.name for file in path.iterdir()], source)
     elif not path.exists() and is_hub_id(source):

@@ -1,9 +1,13 @@
 """Writing a video so that no failure costs the frames, or the file that was there."""
 
 import os
+import signal
 import subprocess
+import sys
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -41,13 +45,26 @@ def check_video_output(path: Path, fps: float) -> None:
 def write_video(frames: np.ndarray, path: Path, fps: float) -> None:
     """Encode uint8 `[frames, height, width, 3]`. If that fails or is interrupted, the frames go to a `.npy` file."""
     try:
-        with replacing(path) as draft:
+        with _exit_on_sigterm(), replacing(path) as draft:
             _encode(frames, draft, fps)
     except Exception as error:
         raise RadialError(f"could not write {str(path)!r} ({one_line(error)}); {_rescue(frames, path)}") from error
     except BaseException:
         say(f"interrupted while writing {str(path)!r}; {_rescue(frames, path)}")
         raise
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Turn the signal that job schedulers send into an exception, so that there is time to save the frames."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _encode(frames: np.ndarray, path: Path, fps: float) -> None:

@@ -1,5 +1,6 @@
 """Writing videos, and reading the images and videos that a generation starts from."""
 
+import signal
 import subprocess
 
 import numpy as np
@@ -46,16 +47,17 @@ def test_a_failed_export_keeps_the_old_file_and_the_frames(tmp_path, failing_ffm
     assert assert_nothing_is_lost(tmp_path) in str(failure.value)
 
 
-def test_an_interrupted_export_keeps_the_old_file_and_the_frames(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_an_interrupted_export_keeps_the_old_file_and_the_frames(tmp_path, monkeypatch, capsys, number, ending):
     encode = subprocess.run
 
     def encode_then_interrupt(*args, **kwargs):
         encode(*args, **kwargs)
-        raise KeyboardInterrupt
+        signal.default_int_handler(number, None) if number == signal.SIGINT else signal.raise_signal(number)
 
     (tmp_path / "old.mp4").write_bytes(b"precious")
     monkeypatch.setattr(subprocess, "run", encode_then_interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(ending):
         write_video(FRAMES, tmp_path / "old.mp4", 16)
     assert assert_nothing_is_lost(tmp_path) in capsys.readouterr().err
 

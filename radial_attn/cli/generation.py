@@ -12,7 +12,8 @@ from radial_attn import __version__
 from radial_attn.adapters import Handle, apply, parallelize
 from radial_attn.cli.checkpoint import Checkpoint, read_checkpoint
 from radial_attn.cli.console import explain, say
-from radial_attn.cli.job import Job, check_flags, plan_job
+from radial_attn.cli.flag_checks import check_flags
+from radial_attn.cli.job import Job, plan_job
 from radial_attn.cli.loading import load_pipeline
 from radial_attn.cli.options import Options
 from radial_attn.cli.placement import choose_placement

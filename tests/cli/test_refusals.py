@@ -1,0 +1,124 @@
+"""Bad input to `generate` gets one line, before any weights load."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--steps 0", "--steps"),
+        ("--steps 5000", "at most 1000"),
+        ("--height -16", "--height"),
+        ("--frames 0", "--frames"),
+        ("--seed -1", "--seed"),
+        (f"--seed {2**64}", "--seed"),
+        ("--fps 0", "--fps"),
+        ("--guidance nan", "--guidance"),
+        ("--flow-shift inf", "--flow-shift"),
+        ("--decay-factor -1", "decay_factor"),
+        ("--dense-steps -2", "--dense-steps"),
+        ("--dense-steps ²", "--dense-steps"),
+        ("--dense-last-steps 1.5", "--dense-last-steps"),
+        ("--dense-layers -1", "dense_layers"),
+        ("--block-size 100", "128 or 64"),
+        ("--backend fast", "unknown backend"),
+        ("--backend hopper", "'hopper' cannot run"),
+        ("--use_sage_attention --backend auto", "'sage' cannot run"),
+        ("--use_sage_attention", "give one of them"),
+        ("--device gpu", "unknown device"),
+        ("--device cuda:99", "no cuda:99"),
+        ("--device meta", "cannot use meta"),
+        ("--offload group", "no GPU"),
+        ("--use_model_offload", "no GPU"),
+        ("--use_sequence_parallel", "torchrun"),
+        ("--ulysses_degree 4", "torchrun"),
+        ("--height 100", "try 96x32"),
+        ("--height 4096 --width 4096 --frames 1001", "over the limit of 8,000,000"),
+        ("--height 16384 --width 16384 --frames 25", "too large to hold"),
+        ("--frames 5001", "at most 4,093 frames"),
+        (["--prompt", " "], "no prompt"),
+        (["--prompt", "caf\udce9"], "UTF-8"),
+        ("--prompt-file prompts.txt", "give one of them"),
+        ("--model ./absent", "no model './absent'"),
+        ("--model nobody/nothing", "could not be fetched"),
+        ("--model a.png", "single file"),
+        ("--model .", "model_index.json"),
+        ("-o absent/x.mp4", "does not exist"),
+        ("-o .", "a folder"),
+        ("-o x.txt", ".mp4"),
+        ("--image a.png", "takes no --image"),
+        ("--image absent.png", "no such file"),
+        ("--video clip.mp4 --frames 13", "has 11 frames"),
+        ("--video clip.mp4 --strength 0.1", "none of the 2 steps"),
+        ("--video clip.mp4 --strength 2", "at most 1"),
+        ("--video clip.mp4 -o clip.mp4", "also an input"),
+        ("--strength 0.5", "takes no --strength"),
+        ("--guidance-2 3", "takes no --guidance-2"),
+        ("--true-cfg 3", "takes no --true-cfg"),
+    ],
+)
+def test_bad_flags(generate, media, flags, cause):
+    generate(flags).assert_refused(cause)
+    assert sorted(path.name for path in Path().iterdir()) == ["a.png", "b.png", "clip.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("wan_i2v", "", "needs --image"),
+        ("wan_i2v", "--image a.png --last-image b.png", "takes no --last-image"),
+        ("wan_flf2v", "--image a.png", "needs --last-image"),
+        ("wan_ti2v", "--image a.png --last-image b.png", "takes no --last-image"),
+        ("wan_ti2v", "--height 48", "multiples of 32"),
+        ("wan22", "--video clip.mp4", "takes no --video"),
+        ("wan_v2v", "", "needs --video"),
+        ("cogvideox", "--flow-shift 2", "no fixed shift"),
+    ],
+)
+def test_inputs_that_do_not_suit_the_model(generate, media, model, flags, cause):
+    generate(flags, model=model).assert_refused(cause)
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return Path(shutil.copytree(saved("wan"), tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"transformer": ["diffusers", "FluxTransformer2DModel"]}, "supported transformers are WanTransformer3DModel"),
+        ({"_class_name": "WanFuturePipeline"}, "has no WanFuturePipeline"),
+        ({"_class_name": "WanAnimatePipeline"}, "needs face_video, pose_video"),
+    ],
+)
+def test_an_unsupported_model_is_named(generate, copy, change, cause):
+    index = copy / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | change))
+    generate(model=copy).assert_refused(cause)
+
+
+def test_a_damaged_config(generate, copy):
+    (copy / "transformer" / "config.json").write_text("{")
+    generate(model=copy).assert_refused("transformer/config.json")
+
+
+def test_damaged_weights_end_in_one_line(generate, copy):
+    next((copy / "transformer").glob("*.safetensors")).write_bytes(b"version https://git-lfs")
+    result = generate(model=copy)
+    assert result.status == 1 and result.err.splitlines()[-1].startswith("error: cannot load the model")
+
+
+def test_a_missing_ffmpeg(generate, monkeypatch):
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", "absent-ffmpeg")
+    generate().assert_refused("ffmpeg cannot write")
+
+
+def test_a_model_that_cannot_be_shared_among_processes(generate, monkeypatch):
+    for name, value in (("RANK", "0"), ("WORLD_SIZE", "2")):
+        monkeypatch.setenv(name, value)
+    generate("--frames 9", model="ltx").assert_refused("run it in one process")

@@ -1,15 +1,26 @@
 import os
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-if not torch.cuda.is_available():
+
+def interpreter_works():
+    """Triton 3.6's interpreter fails on NumPy 2.4 and later."""
+    if not find_spec("triton"):
+        return False
+    return Version(version("triton")) >= Version("3.7") or Version(version("numpy")) < Version("2.4")
+
+
+if not torch.cuda.is_available() and interpreter_works():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # runs the portable kernels on the CPU
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

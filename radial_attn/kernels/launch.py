@@ -62,7 +62,7 @@ def suits_tma(tensor: Tensor) -> bool:
 
 
 def tma_geometry(tensor: Tensor) -> tuple[list[int], list[int]]:
-    """A `[batch, tokens, heads, dim]` tensor's shape and strides, in a descriptor's order: batch, heads, tokens, dim."""
+    """A `[batch, tokens, heads, dim]` tensor's shape and strides, in descriptor order: batch, heads, tokens, dim."""
     view = tensor.transpose(1, 2)
     # An axis of size 1 may have any stride in torch, but not in a descriptor.
     strides = [16 if size == 1 else stride for size, stride in zip(view.shape[:3], view.stride()[:3], strict=True)]

@@ -1,0 +1,180 @@
+"""`radial-attn bench`."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+
+from radial_attn.benchmark.attention import CONTENDERS, SHAPES, Shape, ShapeResult, measure_shape
+from radial_attn.benchmark.system import default_device, default_dtype, describe_system
+from radial_attn.cli.console import say
+from radial_attn.cli.options import Dtype
+from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.files import check_writable, replacing
+
+if TYPE_CHECKING:
+    from radial_attn.benchmark.denoising import ModelResult
+
+FORMAT_VERSION = 1
+_GPU_SHAPES = ("hunyuan", "wan", "wan-480p", "wan-720p", "hunyuan-720p")
+
+
+def bench(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help=f"One of {', '.join(SHAPES)}, or FRAMESxTOKENS[+TEXT] such as 21x1560. May be repeated."),
+    ] = None,
+    heads: Annotated[int | None, typer.Option(help="Replaces the shape's number of heads.")] = None,
+    pattern: Annotated[str | None, typer.Option(metavar="wan|hunyuan", help="Replaces the shape's pattern.")] = None,
+    decay_factor: Annotated[float | None, typer.Option(help="Replaces the pattern's decay factor.")] = None,
+    block_size: Annotated[int | None, typer.Option(metavar="128|64", help="By default 128.")] = None,
+    seconds: Annotated[float, typer.Option(help="How long each contender runs on each shape.")] = 2.0,
+    model: Annotated[
+        str | None, typer.Option(help="Time denoising on this preset's full-size transformer, with random weights.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="HEIGHTxWIDTHxFRAMES", help="The video size, for --model.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Time only this row of the table, and the baseline. May be repeated.")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="By default bfloat16 on a GPU and float32 on a CPU.")] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the results to this file.")] = None,
+) -> None:
+    """Time attention against dense attention and peers, or with --model a whole denoising run."""
+    positive_number("--seconds", seconds)
+    if json_file is not None:
+        check_writable(json_file)
+    device = default_device()
+    precision = getattr(torch, dtype.value) if dtype else default_dtype(device)
+    system = describe_system(device)
+    changes = {"heads": heads, "pattern": pattern, "decay_factor": decay_factor, "block_size": block_size}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    heading = f"{system['device']}, torch {system['torch']}, Triton {system['triton']}, {precision}"
+
+    results: list[dict[str, Any]] = []
+
+    def record(result: "ShapeResult | ModelResult", table: str) -> None:
+        typer.echo(f"\n{table}" if results else f"{heading}\n\n{table}")
+        results.append(asdict(result))
+        if json_file is not None:  # after each table, so that an interrupted run keeps what it measured
+            kind = "attention" if model is None else "denoising"
+            report = {"version": FORMAT_VERSION, "kind": kind, "system": system, "dtype": str(precision)}
+            with replacing(json_file) as draft:
+                draft.write_text(json.dumps({**report, "results": results}, indent=1) + "\n", encoding="utf-8")
+
+    if model is not None:
+        if shape or changes:
+            raise InputError("--model times a preset as it is; leave out --shape and the mask's options")
+        run = _measure_model(model, size, only, device, precision)
+        record(run, _model_table(run))
+        return
+    if size is not None:
+        raise InputError("--size goes with --model; for attention alone, use --shape")
+    contenders = _chosen(only, CONTENDERS)
+    if device.type == "cuda" and not only:
+        contenders.remove("reference")  # seconds a call
+    names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
+    for name, one in {name: _shape(name, changes) for name in names}.items():
+        result = measure_shape(name, one, contenders, device, precision, seconds)
+        record(result, _shape_table(result))
+
+
+def _chosen(only: Sequence[str] | None, known: Collection[str]) -> list[str]:
+    for name in only or ():
+        if name not in known:
+            raise InputError(f"unknown row {name!r} for --only; choose from {', '.join(known)}")
+    return list(only or known)
+
+
+def _shape(name: str, changes: dict[str, Any]) -> Shape:
+    if name in SHAPES:
+        shape = SHAPES[name]
+    else:
+        video, plus, text = name.partition("+")
+        try:
+            frames, tokens = map(int, video.split("x"))
+            shape = Shape(frames, tokens, int(text) if plus else 0, heads=24, pattern="wan")
+        except ValueError:
+            raise InputError(
+                f"unknown shape {name!r}; use FRAMESxTOKENS[+TEXT] or one of {', '.join(SHAPES)}"
+            ) from None
+    shape = replace(shape, **changes)
+    whole_number("--heads", shape.heads)
+    shape.layout()  # refuses a bad one before any is timed
+    return shape
+
+
+def _measure_model(
+    name: str, size: str | None, only: Sequence[str] | None, device: torch.device, dtype: torch.dtype
+) -> "ModelResult":
+    from radial_attn.adapters.presets import named_preset
+    from radial_attn.benchmark.denoising import VARIANTS, measure_model
+
+    preset, variants = named_preset(name), _chosen(only, VARIANTS)
+    if size is not None:
+        try:
+            height, width, frames = map(int, size.split("x"))
+        except ValueError:
+            raise InputError(f"--size takes HEIGHTxWIDTHxFRAMES, such as 768x1280x69, not {size!r}") from None
+        preset = replace(preset, height=height, width=width, frames=frames)
+    preset.grid()
+    if device.type != "cuda":
+        raise InputError("--model builds a full-size transformer, and torch sees no GPU; time --shape small instead")
+    return measure_model(preset, variants, device, dtype, lambda variant: say(f"timing {variant}"))
+
+
+def _shape_table(result: ShapeResult) -> str:
+    shape = result.shape
+    text = f" + {shape.text_tokens}" if shape.text_tokens else ""
+    title = (
+        f"{result.name}: {shape.frames} x {shape.tokens_per_frame}{text} tokens, {shape.heads} heads of "
+        f"{shape.head_dim}, {shape.pattern} pattern, density {result.density:.3f}"
+    )
+    rows = [
+        (
+            t.contender,
+            f"{t.ms:.2f}",
+            f"{t.tflops:.1f}",
+            f"{t.speedup:.2f}x",
+            f"{t.error:.1e}",
+            _or(t.extra_memory, ".1%"),
+        )
+        for t in result.timings
+    ]
+    return _table(title, [("", "ms", "TFLOP/s", "speed-up", "error", "extra memory"), *rows], result.skipped)
+
+
+def _model_table(result: "ModelResult") -> str:
+    title = (
+        f"{result.name} at {'x'.join(map(str, result.size))}, random weights. Denoising time is computed: one timed "
+        f"forward of each kind, for {result.dense_steps} dense and {result.steps - result.dense_steps} sparse steps "
+        f"of {result.forwards_per_step} each"
+    )
+    header = "", "dense s", "sparse s", "denoising s", "speed-up", "peak GiB", "backend"
+    rows = [
+        (
+            run.variant,
+            f"{run.dense_s:.2f}",
+            _or(run.sparse_s, ".2f"),
+            f"{run.denoising_s:.0f}",
+            f"{run.speedup:.2f}x",
+            _or(run.peak_gib, ".2f"),
+            run.backend or "-",
+        )
+        for run in result.runs
+    ]
+    return _table(title, [header, *rows], result.skipped)
+
+
+def _or(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _table(title: str, rows: Sequence[Sequence[str]], skipped: dict[str, str]) -> str:
+    lines = [f"  {row[0]:<16}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in rows]
+    return "\n".join([title, *lines, *(f"  {name:<16}not run: {reason}" for name, reason in skipped.items())])

@@ -138,6 +138,8 @@ def _sampling(options: Options, checkpoint: Checkpoint, task: Task) -> dict[str,
     strength = (options.strength or _STRENGTH) if "VideoToVideo" in task.pipeline_class.__name__ else None
     if strength and int(steps * strength) < 1:
         raise InputError(f"a strength of {strength:g} leaves none of the {steps} steps; raise --strength or --steps")
+    if steps < 2 and preset.name == "mochi":
+        raise InputError("Mochi's schedule needs at least 2 steps; raise --steps")
     flag, scale = ("--true-cfg", options.true_cfg or 1) if task.takes("true_cfg_scale") else ("--guidance", guidance)
     if negative and scale <= 1:
         warnings.warn(f"the negative prompt has no effect unless {flag} is above 1", stacklevel=2)

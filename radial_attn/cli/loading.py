@@ -25,7 +25,7 @@ def load_pipeline(job: Job) -> Any:
     if job.scheduler:
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **job.scheduler)
     if job.guider:
-        pipe.guider = pipe.guider.new(**job.guider)
+        pipe.guider = pipe.guider.new(enabled=True, **job.guider)  # a distilled checkpoint has it off
     for lora in job.loras:
         lora.load(pipe)
     if job.tile_vae or (job.tile_vae is None and type(pipe.vae).__name__ in _NEED_TILES):

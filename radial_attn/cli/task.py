@@ -44,7 +44,7 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
     for flag, given, taken, needed in (
         ("--image", options.image, task.takes("image") or task.takes("reference_images"), "ImageToVideo" in name),
         ("--last-image", options.last_image, takes_last, needs_last),
-        ("--video", options.video, task.takes("video"), "VideoToVideo" in name),
+        ("--video", options.video, "VideoToVideo" in name or "VACE" in name, "VideoToVideo" in name),
         ("--strength", options.strength, "VideoToVideo" in name, False),
         ("--guidance-2", options.guidance_2, checkpoint.index.get("boundary_ratio") is not None, False),
         ("--lora-2", options.lora_2, checkpoint.has_two_experts, False),

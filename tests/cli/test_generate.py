@@ -10,6 +10,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video_image2video
 from PIL import Image
 
 import radial_attn
@@ -125,7 +126,9 @@ def test_sampling_comes_from_the_preset_unless_it_is_given(generate, flags, shif
         ("ltx", "--frames 9 --image a.png", "LTXImageToVideoPipeline", 9),
     ],
 )
-def test_each_family_and_task(generate, media, model, flags, pipeline, frames):
+def test_each_family_and_task(generate, media, monkeypatch, model, flags, pipeline, frames):
+    # Older releases look for this token of Llama's, which the tiny tokenizer numbers differently.
+    monkeypatch.setitem(pipeline_hunyuan_video_image2video.DEFAULT_PROMPT_TEMPLATE, "double_return_token_id", 3)
     result = generate("--dense-steps 0", flags, model=model)
     assert result.frames.shape == (frames, 32, 32, 3)
     (pipe,) = result.pipes
@@ -194,12 +197,13 @@ def test_a_hub_id_is_read_from_the_cache(cli, saved, tmp_path, monkeypatch):
     assert np.array_equal(result.frames, frames_of(tiny.wan()))
 
 
+@pytest.mark.parametrize("build", [tiny.wan22, tiny.hunyuan])
 @pytest.mark.parametrize("offload", [Offload.model, Offload.group])
-def test_offloading_hooks_leave_the_video_as_it_is(offload):
-    pipe = tiny.wan22()
+def test_offloading_hooks_leave_the_video_as_it_is(offload, build):
+    pipe = build()
     Placement(torch.device("cpu"), torch.float32, offload).move(pipe)
-    assert hasattr(pipe.transformer_2, "_diffusers_hook" if offload is Offload.group else "_hf_hook")
-    assert np.array_equal(frames_of(pipe), frames_of(tiny.wan22()))
+    assert hasattr(pipe.transformer, "_diffusers_hook" if offload is Offload.group else "_hf_hook")
+    assert np.array_equal(frames_of(pipe), frames_of(build()))
 
 
 @pytest.mark.gpu

@@ -76,6 +76,7 @@ def test_bad_flags(generate, media, flags, cause):
         ("wan_ti2v", "--height 48", "multiples of 32"),
         ("wan22", "--video clip.mp4", "takes no --video"),
         ("wan_v2v", "", "needs --video"),
+        ("mochi", "--frames 7 --steps 1", "at least 2 steps"),
         ("cogvideox", "--flow-shift 2", "no fixed shift"),
     ],
 )

@@ -74,12 +74,13 @@ def test_the_other_families_compile(graphs, name):
 @pytest.mark.parametrize("feature", [load_lora, group_offload, first_block_cache])
 def test_compiled_blocks_beside_other_features(graphs, feature):
     results = []
-    for compiled in (False, True):
+    for compiled, patch_first in [(False, True), (True, True), (True, False)]:
         pipe = tiny.wan()
-        handle = set_up(pipe, feature, True, compile=compiled, **SPARSE)
+        handle = set_up(pipe, feature, patch_first, compile=compiled, **SPARSE)
         results.append((generate(pipe, steps=4, guidance_scale=1.0), handle.report().sparse_calls))
-    assert_same(results[1][0], results[0][0])
-    assert results[1][1] == results[0][1]
+    for latents, sparse_calls in results[1:]:
+        assert_same(latents, results[0][0])
+        assert sparse_calls == results[0][1]
     assert any("sparse_attention" in graph.code for graph in graphs.graphs)
 
 

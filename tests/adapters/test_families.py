@@ -1,5 +1,7 @@
 """Every supported pipeline against stock attention with the token mask, and families that users describe."""
 
+from pathlib import Path
+
 import diffusers
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import radial_attn
 from radial_attn import Family, InputError, TokenGrid
 from tests import tiny
-from tests.adapters.oracle import FRAME, FRAMES, SPARSE, assert_same, distance, generate, layout, masked
+from tests.adapters.oracle import FRAME, FRAMES, SPARSE, assert_same, distance, forward, generate, layout, masked
 
 PICTURE = Image.linear_gradient("L").resize((176, 128)).convert("RGB")
 DOUBLE = {"height": 256, "width": 352}
@@ -111,6 +113,19 @@ def test_hunyuan15_builds_no_square_mask_in_sparse_layers():
     with radial_attn.apply(pipe, **SPARSE), Largest() as patched:
         generate(pipe, steps=1, **NO_LENGTH)
     assert patched.entries < (FRAMES * FRAME) ** 2 / 10 < stock.entries / 10
+
+
+def test_the_example_in_the_docs_describes_a_real_model():
+    page = (Path(__file__).parents[2] / "docs/new-model.md").read_text(encoding="utf-8")
+    config = {name: tiny.wan_transformer().config[name] for name in ("num_attention_heads", "attention_head_dim")}
+    model = tiny.seeded(diffusers.SkyReelsV2Transformer3DModel)(**config, text_dim=tiny.WIDTH, ffn_dim=32, num_layers=2)
+    with masked(radial_attn.radial_layout(25, FRAME, decay_factor=1), dense=lambda call: call == 0):
+        want = forward(model, frames=25)
+    names = {"pipe": model}
+    exec(page.split("```python")[1].split("```")[0], names)
+    names["handle"].set_step(9, 10)
+    assert_same(forward(model, frames=25), want)
+    assert names["handle"].report().sparse_calls == 1
 
 
 class Block(torch.nn.Module):

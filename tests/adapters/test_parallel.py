@@ -132,8 +132,9 @@ def test_pipelines_equal_one_process(tmp_path):
 
 
 def compiled():
-    model, compile = tiny.wan_transformer(num_layers=3, num_attention_heads=3), torch.compile
-    want = expected(model, **ODD)
+    model, compile = tiny.hunyuan_transformer(num_layers=2, image_condition_type="token_replace"), torch.compile
+    radial_attn.apply(model, **SPARSE)
+    want = forward(model, **ODD)
     radial_attn.apply(model, compile=True, **SPARSE)
     radial_attn.parallelize(model)
     with mock.patch("torch.compile", lambda function, **options: compile(function, backend="aot_eager", **options)):

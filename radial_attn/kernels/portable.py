@@ -180,7 +180,8 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89."""
     batch, _, heads, dim = q.shape
-    padded_dim = max(32, triton.next_power_of_2(dim))
+    # Triton 3.6 gives wrong products on sm90 for int8 tiles 32 wide, unless TMA loads them.
+    padded_dim = max(64 if int8 else 32, triton.next_power_of_2(dim))
     out, lse = q.new_empty(q.shape), new_lse(q)
     keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.keys, padded_dim) if int8 else (k, None, None)
     use_tma = arch >= 90 and all(map(suits_tma, (q, keys, v)))

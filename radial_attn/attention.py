@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from radial_attn.backends import check_backend_name
+from radial_attn.backends import check_backend_name, check_differentiable
 from radial_attn.errors import InputError, positive_number
 from radial_attn.layout import BlockLayout
 from radial_attn.op import sparse_attention_op
@@ -51,7 +51,7 @@ def sparse_attention(
     backend: str = "auto",
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Softmax attention over the blocks that `layout` keeps.
+    """Softmax attention over the blocks that `layout` keeps. It is differentiable in `q`, `k` and `v`.
 
     Args:
         q: `[batch, tokens, heads, head_dim]`, with any strides.
@@ -72,6 +72,8 @@ def sparse_attention(
     _check_layout(layout, q, k)
     if kv_lengths is not None:
         _check_lengths(kv_lengths, q)
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        check_differentiable(backend)
     scale = q.shape[3] ** -0.5 if scale is None else positive_number("scale", scale)
     out, lse = sparse_attention_op(
         q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend, return_lse

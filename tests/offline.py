@@ -1,6 +1,8 @@
 """Compile the kernels for a GPU that this machine need not have, and print what each one uses as JSON.
 
-Run it in a process of its own, without TRITON_INTERPRET: `python -m tests.offline KERNEL:ARCH:DTYPE:DIM:BLOCK[:int8]`.
+Run it in a process of its own, without TRITON_INTERPRET:
+
+    python -m tests.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8|:backward] ...
 """
 
 import json
@@ -8,13 +10,17 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from radial_attn.kernels.launch import Tiles
+from radial_attn import BlockLayout
+from radial_attn.backends.base import Outcome
+from radial_attn.backends.hopper import Hopper
+from radial_attn.backends.portable import Portable
 
 
 class AbsentGpu:
@@ -53,19 +59,20 @@ def dump(kernel, flag):
 
 
 def build(spec):
-    name, arch, dtype, dim, block, *int8 = spec.split(":")
-    arch, block, int8 = int(arch), int(block), bool(int8)
-    x = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype))
-    array = torch.zeros(1, 4, dtype=torch.int32)
-    if name == "hopper":
-        from radial_attn.kernels import hopper
+    name, arch, dtype, dim, block, *more = spec.split(":")
+    arch, block = int(arch), int(block)
+    backend = {"hopper": Hopper, "portable": Portable}[name](int8="int8" in more)
+    layout = BlockLayout.full(256, block)
+    x, lse = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype)), torch.zeros(1, 2, 256)
 
-        tiles = Tiles(array, array, array, block, block, False)
-        return compile_launches(arch, lambda: hopper.attention(x, x, x, tiles, None, 1.0, int8))
-    from radial_attn.kernels import portable
+    def launch():
+        if "backward" in more:
+            backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
+        else:
+            backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
 
-    tiles = Tiles(array, array, array, block, min(block, 64), False)
-    return compile_launches(arch, lambda: portable.attention(x, x, x, tiles, None, 1.0, int8, arch))
+    with mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch):
+        return compile_launches(arch, launch)
 
 
 def usage(kernel):

@@ -18,8 +18,9 @@ def attention(q, k, v, layout, kv_lengths=None, scale=None, dtype=torch.float64)
         k, v = (t.masked_fill(~valid[..., None], 0) for t in (k, v))
     scores = (q @ k.mT * (scale or q.shape[-1] ** -0.5)).masked_fill(~kept, -math.inf)
     seen = kept.any(-1, keepdim=True)
-    weights = scores.masked_fill(~seen, 0).softmax(-1) * seen
-    return (weights @ v).transpose(1, 2), scores.detach().logsumexp(-1)
+    scores = scores.masked_fill(~seen, 0)
+    out = (scores.softmax(-1) * seen) @ v
+    return out.transpose(1, 2), scores.logsumexp(-1).masked_fill(~seen[..., 0], -math.inf)
 
 
 def band_width(frame_tokens, distance, pattern, block):

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from radial_attn import BackendError, BlockLayout, InputError, radial_layout, sparse_attention
@@ -103,7 +104,7 @@ assert radial_attn.sparse_attention(x, x, x, radial_attn.radial_layout(3, 100)).
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_opcheck(device):
-    q, k, v = inputs(device, 300)
+    q, k, v = (t.clone().requires_grad_() for t in inputs(device, 300))
     layout, kv_lengths = BlockLayout.full(300), torch.tensor([300, 290], device=device)
     arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, 128, 128, 0.25, "auto", True
     assert set(torch.library.opcheck(sparse_attention_op, arguments).values()) == {"SUCCESS"}
@@ -126,6 +127,13 @@ def test_flops_are_dense_attention_times_the_density():
         sparse_attention(*inputs(), LAYOUT)
     assert counter.get_total_flops() == pytest.approx(4 * 2 * 4 * 16 * 1300**2 * LAYOUT.density)
     assert LAYOUT.density < 0.8
+
+
+def test_the_backward_pass_counts_two_and_a_half_forwards():
+    q, k, v = (t.clone().requires_grad_() for t in inputs())
+    with FlopCounterMode(display=False) as counter:
+        sparse_attention(q, k, v, LAYOUT).sum().backward()
+    assert counter.get_total_flops() == pytest.approx(3.5 * 4 * 2 * 4 * 16 * 1300**2 * LAYOUT.density)
 
 
 def test_the_reference_is_exact_in_float64_and_ignores_autocast():
@@ -152,19 +160,21 @@ def test_the_reference_builds_no_square_buffer():
     assert max(sizes) == 128 * 2048
 
 
-def test_a_layout_is_planned_once_and_its_plan_goes_with_it(monkeypatch):
+@pytest.mark.parametrize("planner", ["plan", "plan_backward"])
+def test_a_layout_is_planned_once_and_its_plan_goes_with_it(monkeypatch, planner):
     backend, plans = BACKENDS["reference"], []
-    plan = backend.plan
+    plan = getattr(backend, planner)
 
     def watched(*args):
         made = plan(*args)
         plans.append(weakref.ref(made))
         return made
 
-    monkeypatch.setattr(backend, "plan", watched)
+    monkeypatch.setattr(backend, planner, watched)
     layout = BlockLayout.full(300)
     for length in (200, 250):
-        sparse_attention(*inputs(tokens=300), layout, torch.tensor([length, 300]))
+        x = torch.randn(2, 300, 1, 8, requires_grad=True)
+        checkpoint(sparse_attention, x, x, x, layout, torch.tensor([length, 300]), use_reentrant=False).sum().backward()
     assert len(plans) == 1 and plans[0]() is not None
     del layout
     gc.collect()

@@ -15,11 +15,12 @@ from radial_attn.cli import main
 from tests import oracle
 
 
-def test_the_table_and_the_json_agree(tmp_path, capsys):
+@pytest.mark.parametrize(("flags", "products"), [((), 2), (("--backward",), 7)])
+def test_the_table_and_the_json_agree(tmp_path, capsys, flags, products):
     path = tmp_path / "bench.json"
     rows = "--only", "reference", "--only", "sage"
     options = "--shape", "9x200+30", "--heads", "2", "--dtype", "float32", "--seconds", "0.01"
-    assert main(["bench", *options, *rows, "--json", str(path)]) == 0
+    assert main(["bench", *options, *rows, *flags, "--json", str(path)]) == 0
     report, text = json.loads(path.read_text()), capsys.readouterr().out
     (result,) = report["results"]
     dense, reference = result["timings"]
@@ -27,6 +28,7 @@ def test_the_table_and_the_json_agree(tmp_path, capsys):
     assert result["density"] == radial_layout(9, 200, 30).density
     assert reference["speedup"] == dense["ms"] / reference["ms"]
     assert reference["tflops"] / dense["tflops"] == pytest.approx(reference["speedup"] * result["density"])
+    assert dense["tflops"] * dense["ms"] * 1e9 == pytest.approx(2 * products * 1830**2 * 2 * 128)
     assert max(dense["error"], reference["error"]) < 1e-5
     assert f"{reference['ms']:.2f}" in text
     assert f"not run: {result['skipped']['sage']}" in text

@@ -20,19 +20,20 @@ def build(*specs):
     assert result.returncode == 0, result.stderr[-3000:]
     built = json.loads(result.stdout)
     assert list(built) == list(specs)
-    return {spec: kernels[-1] for spec, kernels in built.items()}
+    assert all(any(kernel["products"] for kernel in kernels) for kernels in built.values())
+    return [(spec, kernel) for spec, kernels in built.items() for kernel in kernels]
 
 
 def test_the_portable_kernel_fits_every_architecture():
-    variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64"
-    for spec, kernel in build(*(f"portable:{arch}:{variant}" for arch in SHARED_KIB for variant in variants)).items():
+    variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
+    for spec, kernel in build(*(f"portable:{arch}:{variant}" for arch in SHARED_KIB for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[int(spec.split(":")[1])] * 1024, spec
-        assert kernel["products"], spec
 
 
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
-    for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)).items():
+    variants += "bfloat16:128:128:backward", "float16:64:64:backward"
+    for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
-        assert kernel["products"] == ["wgmma"], spec
+        assert kernel["products"] in ([], ["wgmma"]), spec
         assert kernel["stack"] <= 128, spec  # more would mean that an accumulator was spilled

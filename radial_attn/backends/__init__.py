@@ -2,7 +2,7 @@
 
 import warnings
 
-from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.base import Backend, DifferentiableBackend, Problem
 from radial_attn.backends.flashinfer import FlashInfer
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.int8 import Int8
@@ -11,7 +11,15 @@ from radial_attn.backends.reference import Reference
 from radial_attn.backends.sage import Sage
 from radial_attn.errors import BackendError, InputError
 
-__all__ = ["BACKENDS", "BACKEND_NAMES", "Backend", "Problem", "check_backend_name", "choose_backend"]
+__all__ = [
+    "BACKENDS",
+    "BACKEND_NAMES",
+    "Backend",
+    "Problem",
+    "check_backend_name",
+    "check_differentiable",
+    "choose_backend",
+]
 
 # `auto` takes the first that can run. `reference` always can, so those after it run only by name.
 BACKENDS: dict[str, Backend] = {
@@ -23,6 +31,13 @@ BACKEND_NAMES = ("auto", *BACKENDS)
 def check_backend_name(name: str) -> None:
     if name not in BACKEND_NAMES:
         raise InputError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
+
+
+def check_differentiable(name: str) -> None:
+    if name != "auto" and not isinstance(BACKENDS[name], DifferentiableBackend):
+        raise BackendError(
+            f"backend {name!r} has no gradients; train with backend='auto', or generate under torch.no_grad()"
+        )
 
 
 def choose_backend(name: str, problem: Problem) -> Backend:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,18 @@ class Problem:
     def of(cls, q: Tensor, layout: BlockLayout, return_lse: bool = False) -> "Problem":
         per_head = layout.heads is not None and layout.heads > 1
         return cls(q.device, q.dtype, q.shape[-1], layout.q_block, layout.kv_block, per_head, return_lse)
+
+
+class Outcome(NamedTuple):
+    """A forward pass's two results, and the gradients that reach them."""
+
+    out: Tensor
+    lse: Tensor
+    out_grad: Tensor
+    lse_grad: Tensor
+
+
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 class Backend(ABC):
@@ -61,6 +73,18 @@ class Backend(ABC):
         self, plan: Any, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor | None]:
         """A contiguous output shaped like `q`, and the log-sum-exp `[batch, heads, tokens]` if the backend has one."""
+
+
+class DifferentiableBackend(Backend):
+    @abstractmethod
+    def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> Any:
+        """Like `plan`. It is apart so that generation does not pay for it."""
+
+    @abstractmethod
+    def backward(
+        self, plan: Any, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, outcome: Outcome
+    ) -> Gradients:
+        """The contiguous gradients of `q`, `k` and `v`, the same on every run."""
 
 
 def why_too_small(layout: BlockLayout, min_tokens: int, max_density: float) -> str | None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from radial_attn.backends.base import Problem
+from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.kernels.launch import Tiles
@@ -13,6 +13,7 @@ class Hopper(TiledBackend):
     runs_dense_steps = True
     smallest_tile = 64
     largest_tile = (128, 128)
+    largest_backward_tiles = ((128, 128), (128, 64))
     max_density = 0.9
 
     def why_not_device(self, problem: Problem) -> str | None:
@@ -27,3 +28,18 @@ class Hopper(TiledBackend):
         from radial_attn.kernels import hopper
 
         return hopper.attention(q, k, v, plan, kv_lengths, scale, self.int8)
+
+    def backward(
+        self,
+        plan: tuple[Tiles, Tiles],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+    ) -> Gradients:
+        from radial_attn.kernels import hopper_backward, softmax_terms
+
+        terms = softmax_terms.compute(*outcome, scale)
+        return hopper_backward.gradients(q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale)

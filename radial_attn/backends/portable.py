@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Problem
+from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.kernels.launch import Tiles
@@ -15,6 +15,7 @@ class Portable(TiledBackend):
     name = "triton"
     smallest_tile = 32
     largest_tile = (128, 64)
+    largest_backward_tiles = ((64, 64), (64, 64))
     max_density = 0.7
 
     def why_not_device(self, problem: Problem) -> str | None:
@@ -30,3 +31,20 @@ class Portable(TiledBackend):
         from radial_attn.kernels import portable
 
         return portable.attention(q, k, v, plan, kv_lengths, scale, self.int8, arch_of(q.device))
+
+    def backward(
+        self,
+        plan: tuple[Tiles, Tiles],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+    ) -> Gradients:
+        from radial_attn.kernels import portable_backward, softmax_terms
+
+        terms = softmax_terms.compute(*outcome, scale)
+        return portable_backward.gradients(
+            q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale, arch_of(q.device)
+        )

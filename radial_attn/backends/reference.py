@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Problem, why_too_small
+from radial_attn.backends.base import DifferentiableBackend, Gradients, Outcome, Problem, why_too_small
 from radial_attn.backends.upload import upload
 from radial_attn.layout import BlockLayout
 
@@ -19,8 +19,7 @@ class _Plan:
     layout: BlockLayout
     indices: Tensor  # on the device
 
-    def pieces(self, group: int) -> Iterator[tuple[slice, slice, slice, Tensor]]:
-        """Each piece of work: query tokens, query heads, key heads, and the key tokens that they see."""
+    def pieces(self, group: int) -> Iterator["_Piece"]:
         layout = self.layout
         bounds, columns = layout.indptr.tolist(), layout.indices
         within = torch.arange(min(layout.kv_block, layout.kv_tokens), device=self.indices.device)
@@ -36,10 +35,53 @@ class _Plan:
             overhang = max(0, int(columns[end - 1]) * layout.kv_block + len(within) - layout.kv_tokens)
             row_end = min((row + 1) * layout.q_block, layout.q_tokens)
             for first in range(row * layout.q_block, row_end, _ROWS_AT_ONCE):
-                yield slice(first, min(first + _ROWS_AT_ONCE, row_end)), q_heads, kv_heads, keys[: len(keys) - overhang]
+                rows = slice(first, min(first + _ROWS_AT_ONCE, row_end))
+                yield _Piece(rows, q_heads, kv_heads, keys[: len(keys) - overhang])
 
 
-class Reference(Backend):
+@dataclass(frozen=True)
+class _Piece:
+    """Some queries of one block row, and the key tokens that they see. Work is in float32, or float64 if given."""
+
+    rows: slice
+    q_heads: slice
+    kv_heads: slice
+    keys: Tensor
+
+    def stacked(self, tensor: Tensor, kv_heads: int) -> Tensor:
+        """The piece's rows as `[batch, kv_heads, rows, dim]`: query heads that share keys are stacked as more rows."""
+        part = tensor[:, self.rows, self.q_heads].transpose(1, 2).to(_wide(tensor))
+        return part.reshape(len(part), kv_heads, -1, part.shape[-1])
+
+    def put(self, target: Tensor, stacked: Tensor) -> None:
+        part = target[:, self.rows, self.q_heads].transpose(1, 2)
+        part.copy_(stacked.view(part.shape))
+
+    def operands(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The scaled queries, the keys, the values and the scores."""
+        key, value = (t[:, :, self.kv_heads].index_select(1, self.keys).transpose(1, 2).to(_wide(t)) for t in (k, v))
+        query = self.stacked(q, key.shape[1]) * scale
+        scores = query @ key.mT
+        if kv_lengths is not None:
+            padding = (self.keys >= kv_lengths[:, None])[:, None, :, None]
+            scores.masked_fill_(padding.mT, -math.inf)
+            key.masked_fill_(padding, 0)  # a zero weight does not cancel a NaN
+            value.masked_fill_(padding, 0)
+        return query, key, value, scores
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _by_token(lse: Tensor) -> Tensor:
+    """`[batch, heads, tokens]` viewed like Q, with a head size of 1."""
+    return lse.mT[..., None]
+
+
+class Reference(DifferentiableBackend):
     name = "reference"
 
     def why_not(self, problem: Problem) -> str | None:
@@ -56,22 +98,33 @@ class Reference(Backend):
     def forward(
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        batch, tokens, heads, dim = q.shape
-        wide = torch.promote_types(q.dtype, torch.float32)
-        out = q.new_zeros(q.shape)
-        lse = q.new_full((batch, heads, tokens), -math.inf, dtype=wide)
-        for rows, q_heads, kv_heads, keys in plan.pieces(heads // k.shape[2]):
-            key, value = (t[:, :, kv_heads].index_select(1, keys).transpose(1, 2).to(wide) for t in (k, v))
-            # Query heads that share a key head are stacked as more rows, so K and V are never repeated.
-            query = q[:, rows, q_heads].transpose(1, 2).to(wide) * scale
-            scores = query.reshape(batch, key.shape[1], -1, dim) @ key.mT
-            if kv_lengths is not None:
-                padding = (keys >= kv_lengths[:, None])[:, None]
-                scores.masked_fill_(padding[:, :, None], -math.inf)
-                value.masked_fill_(padding[..., None], 0)  # a zero weight does not cancel a NaN
-            top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(wide).min)
+        batch, tokens, heads, _ = q.shape
+        out, lse = q.new_zeros(q.shape), q.new_full((batch, heads, tokens), -math.inf, dtype=_wide(q))
+        for piece in plan.pieces(heads // k.shape[2]):
+            _, _, value, scores = piece.operands(q, k, v, kv_lengths, scale)
+            top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
             total = scores.sub_(top).exp_().sum(-1, keepdim=True)
             # The total is at least 1, or 0 for a query with no key, whose output is then 0.
-            out[:, rows, q_heads] = (scores @ value / total.clamp(min=1)).view(query.shape).transpose(1, 2)
-            lse[:, q_heads, rows] = (top + total.log()).view(query.shape[:-1])
+            piece.put(out, scores @ value / total.clamp(min=1))
+            piece.put(_by_token(lse), top + total.log())
         return out, lse
+
+    plan_backward = plan
+
+    def backward(
+        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, outcome: Outcome
+    ) -> Gradients:
+        q_grad = q.new_zeros(q.shape)
+        k_grad, v_grad = (k.new_zeros(k.shape, dtype=_wide(k)) for _ in range(2))
+        lse = outcome.lse.masked_fill(outcome.lse.isneginf(), 0)
+        by_row = outcome.out_grad, _by_token(lse), _by_token(outcome.lse_grad)
+        for piece in plan.pieces(q.shape[2] // k.shape[2]):
+            query, key, value, scores = piece.operands(q, k, v, kv_lengths, scale)
+            out_grad, row_lse, lse_grad = (piece.stacked(t, key.shape[1]) for t in by_row)
+            weights = scores.sub_(row_lse).exp_()
+            through = (out_grad @ value.mT).mul_(weights)
+            score_grad = through.addcmul_(weights, lse_grad - through.sum(-1, keepdim=True))
+            piece.put(q_grad, score_grad @ key * scale)
+            k_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (score_grad.mT @ query).transpose(1, 2))
+            v_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (weights.mT @ out_grad).transpose(1, 2))
+        return q_grad, k_grad.to(k.dtype), v_grad.to(v.dtype)

@@ -6,18 +6,21 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Problem, why_too_small
+from radial_attn.backends.base import DifferentiableBackend, Problem, why_too_small
 from radial_attn.backends.machine import why_no_import, why_trial_fails
 from radial_attn.backends.upload import upload
 from radial_attn.kernels.launch import Tiles
 from radial_attn.layout import BlockLayout
 
 
-class TiledBackend(Backend):
+class TiledBackend(DifferentiableBackend):
     """Splits a layout's blocks exactly into the kernel's tiles, so the mask is the same on every backend."""
 
     smallest_tile: int
-    largest_tile: tuple[int, int]
+    largest_tile: tuple[int, int]  # queries, keys
+    largest_backward_tiles: tuple[
+        tuple[int, int], tuple[int, int]
+    ]  # for dQ (queries, keys), and dK, dV (keys, queries)
     max_density: float  # above this, dense attention is as fast
 
     def __init__(self, int8: bool = False) -> None:
@@ -48,12 +51,20 @@ class TiledBackend(Backend):
         return why_too_small(layout, min_tokens=8192, max_density=self.max_density)
 
     def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> Tiles:
-        queries, keys = math.gcd(layout.q_block, self.largest_tile[0]), math.gcd(layout.kv_block, self.largest_tile[1])
-        layout = layout.reblock((queries, keys))
-        # A spare entry gives a layout with no blocks an address too.
-        arrays = layout.indptr, torch.nn.functional.pad(layout.indices, (0, 1)), _start_order(layout)
-        indptr, indices, order = (upload(array, q.device) for array in arrays)
-        return Tiles(indptr, indices, order, queries, keys, layout.heads is not None)
+        return _tiles(layout, self.largest_tile, q.device)
+
+    def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, Tiles]:
+        by_query, by_key = self.largest_backward_tiles
+        return _tiles(layout, by_query, q.device), _tiles(layout.transpose(), by_key, q.device)
+
+
+def _tiles(layout: BlockLayout, largest: tuple[int, int], device: torch.device) -> Tiles:
+    height, width = math.gcd(layout.q_block, largest[0]), math.gcd(layout.kv_block, largest[1])
+    layout = layout.reblock((height, width))
+    # A spare entry gives a layout with no blocks an address too.
+    arrays = layout.indptr, torch.nn.functional.pad(layout.indices, (0, 1)), _start_order(layout)
+    indptr, indices, order = (upload(array, device) for array in arrays)
+    return Tiles(indptr, indices, order, height, width, layout.heads is not None)
 
 
 def _start_order(layout: BlockLayout) -> Tensor:

@@ -8,6 +8,7 @@ from radial_attn.layout import BlockLayout
 _SAMPLED_QUERIES = 256
 
 
+@torch.no_grad()
 def relative_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout | None) -> float:
     """Relative L2 error over queries spread from first to last, in the first and last head. No layout means dense."""
     query = torch.linspace(0, q.shape[1] - 1, min(_SAMPLED_QUERIES, q.shape[1]), dtype=torch.float64).long()

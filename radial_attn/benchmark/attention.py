@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from radial_attn.attention import sparse_attention
-from radial_attn.backends import BACKENDS, Problem, choose_backend
+from radial_attn.backends import BACKENDS, Problem, check_differentiable, choose_backend
 from radial_attn.backends.flashinfer import planned_wrapper
 from radial_attn.backends.machine import arch_of
 from radial_attn.benchmark.accuracy import relative_error
@@ -59,31 +59,42 @@ class Timing:
     tflops: float  # on the kept blocks; on all of them for dense attention
     speedup: float  # over dense attention
     error: float
-    extra_memory: float | None  # the peak beyond inputs and output, as a share of Q, K and V; None off the GPU
+    extra_memory: float | None  # the peak beyond inputs and results, as a share of Q, K and V; None off the GPU
 
 
 @dataclass(frozen=True)
 class ShapeResult:
     name: str
     shape: Shape
+    backward: bool
     density: float
     timings: list[Timing]
     skipped: dict[str, str]  # contender -> why
 
 
-@torch.no_grad()
 def measure_shape(
-    name: str, shape: Shape, contenders: Sequence[str], device: torch.device, dtype: torch.dtype, seconds: float
+    name: str,
+    shape: Shape,
+    contenders: Sequence[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    seconds: float,
+    backward: bool = False,
 ) -> ShapeResult:
-    """Dense attention always runs, as the baseline."""
+    """Dense attention always runs, as the baseline. With `backward`, each call also computes the gradients."""
     layout = shape.layout()
     generator = torch.Generator(device).manual_seed(0)
     size = 1, layout.tokens, shape.heads, shape.head_dim
-    q, k, v = (torch.randn(size, generator=generator, device=device, dtype=dtype) for _ in range(3))
+    q, k, v = (
+        torch.randn(size, generator=generator, device=device, dtype=dtype).requires_grad_(backward) for _ in range(3)
+    )
+    out_grad = torch.randn(size, generator=generator, device=device, dtype=dtype) if backward else None
     calls, checks, skipped = {}, {}, {}
     for contender in dict.fromkeys(("dense", *contenders)):
         try:
             call = _prepare(contender, q, k, v, layout)
+            if out_grad is not None:
+                call = partial(_with_backward, call, (q, k, v), out_grad)
             if contender != "dense":
                 call()  # compiles and plans
             out, extra = _with_extra_memory(call, q)
@@ -97,21 +108,28 @@ def measure_shape(
         del out
 
     times = interleaved_medians(calls, device, seconds)
-    dense_flops = 4 * layout.tokens**2 * shape.heads * shape.head_dim
+    dense_flops = (14 if backward else 4) * layout.tokens**2 * shape.heads * shape.head_dim
     timings = []
     for contender, ms in times.items():
         flops = dense_flops * (1 if contender == "dense" else layout.density)
         timings.append(Timing(contender, ms, flops / ms / 1e9, times["dense"] / ms, *checks[contender]))
-    return ShapeResult(name, shape, layout.density, timings, skipped)
+    return ShapeResult(name, shape, backward, layout.density, timings, skipped)
+
+
+def _with_backward(call: Call, inputs: Sequence[Tensor], out_grad: Tensor) -> Tensor:
+    out = call()
+    torch.autograd.grad(out, inputs, out_grad)
+    return out.detach()
 
 
 def _with_extra_memory(call: Call, q: Tensor) -> tuple[Tensor, float | None]:
     if not q.is_cuda:
         return call(), None
+    results = 4 if q.requires_grad else 1
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = call()
-    return out, (torch.cuda.max_memory_allocated() - before - q.nbytes) / (3 * q.nbytes)
+    return out, (torch.cuda.max_memory_allocated() - before - results * q.nbytes) / (3 * q.nbytes)
 
 
 def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
@@ -128,7 +146,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """torch's fastest dense attention: cuDNN where it runs."""
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(order, set_priority=True):
-        return torch.nn.functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
+        out = torch.nn.functional.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return out.transpose(1, 2)
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
@@ -144,6 +163,8 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
 
 
 def _bare_flashinfer(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout, kernel: str) -> Call:
+    if q.requires_grad:
+        check_differentiable("flashinfer")
     choose_backend("flashinfer", Problem.of(q, layout))
     if layout.kv_tokens % layout.kv_block:
         raise BackendError("bare FlashInfer takes whole key blocks only")

@@ -32,6 +32,7 @@ def bench(
     pattern: Annotated[str | None, typer.Option(metavar="wan|hunyuan", help="Replaces the shape's pattern.")] = None,
     decay_factor: Annotated[float | None, typer.Option(help="Replaces the pattern's decay factor.")] = None,
     block_size: Annotated[int | None, typer.Option(metavar="128|64", help="By default 128.")] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Time the forward and backward pass together.")] = False,
     seconds: Annotated[float, typer.Option(help="How long each contender runs on each shape.")] = 2.0,
     model: Annotated[
         str | None, typer.Option(help="Time denoising on this preset's full-size transformer, with random weights.")
@@ -68,8 +69,8 @@ def bench(
                 draft.write_text(json.dumps({**report, "results": results}, indent=1) + "\n", encoding="utf-8")
 
     if model is not None:
-        if shape or changes:
-            raise InputError("--model times a preset as it is; leave out --shape and the mask's options")
+        if shape or changes or backward:
+            raise InputError("--model times a preset as it is; leave out --shape, --backward and the mask's options")
         run = _measure_model(model, size, only, device, precision)
         record(run, _model_table(run))
         return
@@ -80,7 +81,7 @@ def bench(
         contenders.remove("reference")  # seconds a call
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
-        result = measure_shape(name, one, contenders, device, precision, seconds)
+        result = measure_shape(name, one, contenders, device, precision, seconds, backward)
         record(result, _shape_table(result))
 
 
@@ -134,7 +135,7 @@ def _shape_table(result: ShapeResult) -> str:
     title = (
         f"{result.name}: {shape.frames} x {shape.tokens_per_frame}{text} tokens, {shape.heads} heads of "
         f"{shape.head_dim}, {shape.pattern} pattern, density {result.density:.3f}"
-    )
+    ) + (", forward and backward" if result.backward else "")
     rows = [
         (
             t.contender,

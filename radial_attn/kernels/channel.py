@@ -1,18 +1,21 @@
-"""A ring of shared-memory tiles that one warp fills by TMA and warpgroups drain, and Gluon's version differences."""
+"""How the Hopper kernels' warps work together: one fills rings of shared-memory tiles, and warpgroups drain them.
 
-from typing import NamedTuple
+Gluon's differences between Triton versions are all here.
+"""
+
+from typing import NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 # Triton 3.9 has only the short names, and 3.6 only the long ones.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
-Shared = gl.shared_memory_descriptor
-Descriptor = tma.tensor_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
+Descriptor: TypeAlias = tma.tensor_descriptor
 
 
 class Channel(NamedTuple):
@@ -39,6 +42,38 @@ def new_channel(source: Descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) 
 
 
 @gluon.jit
+def specialise(
+    WORK: gl.constexpr, work_arguments: gl.tuple, LOAD: gl.constexpr, load_arguments: gl.tuple, GROUPS: gl.constexpr
+) -> None:
+    """Run `LOAD` on one warp, and `WORK` on one or two warpgroups, each with its number as a last argument."""
+    fence_async_shared()  # the copy engine must see the initialised barriers
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_numbered, (WORK, work_arguments, gl.constexpr(0))),
+                (_numbered, (WORK, work_arguments, gl.constexpr(1))),
+                (_call, (LOAD, load_arguments)),
+            ],
+            [4, 1],
+            [240, 24],  # registers for each thread
+        )
+    else:
+        gl.warp_specialize(
+            [(_numbered, (WORK, work_arguments, gl.constexpr(0))), (_call, (LOAD, load_arguments))], [1], [24]
+        )
+
+
+@gluon.jit
+def _call(FUNCTION: gl.constexpr, arguments: gl.tuple) -> None:
+    FUNCTION(*arguments)
+
+
+@gluon.jit
+def _numbered(WORK: gl.constexpr, arguments: gl.tuple, GROUP: gl.constexpr) -> None:
+    WORK(*arguments, GROUP)
+
+
+@gluon.jit
 def send(
     channel: Channel, step: gl.tensor, source: Descriptor, batch: gl.tensor, head: gl.tensor, token: gl.tensor
 ) -> None:
@@ -53,13 +88,36 @@ def receive(channel: Channel, step: gl.tensor) -> Shared:
     """Wait for a tile, and return it as a `[tokens, dim]` matrix."""
     slot, phase = _position(channel, step)
     mbarrier.wait(channel.full.index(slot), phase)
-    return channel.tiles.index(slot).reshape([channel.tiles.shape[3], channel.tiles.shape[4]])
+    return _matrix(channel, slot)
 
 
 @gluon.jit
 def release(channel: Channel, step: gl.tensor) -> None:
     slot, _ = _position(channel, step)
     mbarrier.arrive(channel.free.index(slot))
+
+
+@gluon.jit
+def write_back(
+    channel: Channel,
+    SLOT: gl.constexpr,
+    result: gl.tensor,
+    target: Descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    token: gl.tensor,
+) -> None:
+    """Store a warpgroup's result, by way of a slot that it alone has been reading."""
+    _matrix(channel, SLOT).store(result.to(target.dtype))
+    fence_async_shared()  # the copy engine must see these stores,
+    sync_threads()  # from all four warps
+    tma_store(target, [batch, head, token, 0], channel.tiles.index(SLOT))
+    tma.store_wait(0)  # shared memory must outlive the copy
+
+
+@gluon.jit
+def _matrix(channel: Channel, slot: gl.tensor) -> Shared:
+    return channel.tiles.index(slot).reshape([channel.tiles.shape[3], channel.tiles.shape[4]])
 
 
 @gluon.jit

@@ -6,18 +6,14 @@ owns 64 of the queries (`_attend`), and starts the next score product before the
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from radial_attn.kernels.channel import (
     Channel,
@@ -28,14 +24,15 @@ from radial_attn.kernels.channel import (
     receive,
     release,
     send,
+    specialise,
     sync_threads,
-    tma_store,
+    write_back,
 )
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma, tma_geometry
+from radial_attn.kernels.hopper_tiles import aligned_like, descriptor, launch_options, pad_dim, product_layout
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse
 from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
 from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
 
-_GLUON_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.int8: gl.int8}
 _STAGES = gl.constexpr(3)  # K tiles and V tiles in flight: all that fit beside Q in shared memory
 
 
@@ -52,11 +49,6 @@ class _Pipes(NamedTuple):
     v: Channel
     votes: Shared  # for each warpgroup, whether it needs a second sweep
     voted: Shared
-
-
-@gluon.constexpr_function
-def _product_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
 @gluon.jit
@@ -100,11 +92,11 @@ def _attend(
 ) -> None:
     """A warpgroup: the output and log-sum-exp of 64 queries."""
     KEYS: gl.constexpr = pipes.k.tiles.shape[3]
-    ROWS: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
+    ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
     q_tile = receive(pipes.q, GROUP)
     factor = gl.full([64], LOG2_E, gl.float32, ROWS) * scale  # turns each row's products into base-2 scores
     if pipes.k.tiles.dtype == gl.int8:
-        q, step, mean_product = _int8_queries(q_tile, k_mean, _product_layout(KEYS, 8))
+        q, step, mean_product = _int8_queries(q_tile, k_mean, product_layout(KEYS, 8))
         shift = gl.convert_layout(mean_product, ROWS) * scale
         factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
     else:
@@ -118,13 +110,10 @@ def _attend(
             acc, total, top = _sweep(q, factor, k_scales, pipes, row, row.count + 1, False)
 
     token = place.token + 64 * GROUP
-    q_tile.store((acc * _per_row(gl.where(total == 0, 0.0, 1.0 / total), acc)).to(out.dtype))
-    fence_async_shared()  # the copy engine must see these stores,
-    sync_threads()  # from all four warps
-    tma_store(out, [place.batch, place.head, token, 0], pipes.q.tiles.index(GROUP))
+    result = acc * _per_row(gl.where(total == 0, 0.0, 1.0 / total), acc)
+    write_back(pipes.q, GROUP, result, out, place.batch, place.head, token)
     query = token + gl.arange(0, 64, ROWS)
     gl.store(lse + query, (top + gl.log2(total)) * LN_2 + shift, mask=query < q_tokens)
-    tma.store_wait(0)  # shared memory must outlive the copy
 
 
 @gluon.jit
@@ -151,9 +140,9 @@ def _sweep(
     KEYS: gl.constexpr = pipes.k.tiles.shape[3]
     DIM: gl.constexpr = pipes.v.tiles.shape[4]
     INT8: gl.constexpr = q.dtype == gl.int8
-    SCORES: gl.constexpr = _product_layout(KEYS)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, _product_layout(DIM), 2)
-    unused = gl.zeros([64, KEYS], gl.int32 if INT8 else gl.float32, _product_layout(KEYS, q.dtype.primitive_bitwidth))
+    SCORES: gl.constexpr = product_layout(KEYS)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
+    unused = gl.zeros([64, KEYS], gl.int32 if INT8 else gl.float32, product_layout(KEYS, q.dtype.primitive_bitwidth))
 
     factor = q_factor
     if INT8:  # scales are fetched one tile ahead and their columns two, so that no load is waited for
@@ -168,7 +157,7 @@ def _sweep(
     weights = gl.where(own, gl.exp2(scores * factor[:, None] - top[:, None]), 0.0)
     total = _thread_sums(weights)
     operand = gl.convert_layout(weights.to(pipes.v.tiles.dtype), WEIGHTS)
-    acc = gl.zeros([64, DIM], gl.float32, _product_layout(DIM))
+    acc = gl.zeros([64, DIM], gl.float32, product_layout(DIM))
 
     for j in range(row.count):
         keys = receive(pipes.k, step + j + 1).permute((1, 0))
@@ -286,26 +275,8 @@ def attention_kernel(
         gl.allocate_shared_memory(gl.int32, [GROUPS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_barriers(1, GROUPS).index(0),
     )
-    fence_async_shared()  # the copy engine must see the initialised barriers
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_attend, (out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row, gl.constexpr(0))),
-                (_attend, (out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row, gl.constexpr(1))),
-                (_load, ((q, k, v), pipes, place, row)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row, gl.constexpr(0))),
-                (_load, ((q, k, v), pipes, place, row)),
-            ],
-            [1],
-            [24],
-        )
+    work = out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row
+    specialise(_attend, work, _load, ((q, k, v), pipes, place, row), GROUPS)
 
 
 def attention(
@@ -313,37 +284,19 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Tiles are 64 or 128 on each side, and the head size is at most 128."""
     batch, _, heads, dim = q.shape
-    padded_dim = 64 if dim <= 64 else 128  # the copy engine fills the difference with zeros
-    out, lse = _aligned_like(q), new_lse(q)
-    keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.keys, padded_dim) if int8 else (k, lse, lse)
-    groups = tiles.queries // 64
+    padded_dim = pad_dim(dim)
+    out, lse = aligned_like(q), new_lse(q)
+    keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, lse, lse)
     attention_kernel[(batch * heads * tiles.rows,)](
-        _descriptor(q, 64, padded_dim),
-        _descriptor(keys, tiles.keys, padded_dim),
-        _descriptor(v, tiles.keys, padded_dim),
-        _descriptor(out, 64, padded_dim),
+        descriptor(q, 64, padded_dim),
+        descriptor(keys, tiles.width, padded_dim),
+        descriptor(v, tiles.width, padded_dim),
+        descriptor(out, 64, padded_dim),
         lse,
         k_scales,
         k_mean,
         scale,
         **tiles.arguments(q, k, kv_lengths),
-        GROUPS=groups,
-        num_warps=4,
-        enable_fp_fusion=True,
-        maxnreg=168 if groups == 2 else 128,  # the warps trade registers after the start; 128 fits two programs an SM
+        **launch_options(tiles),
     )
     return out.contiguous(), lse
-
-
-def _aligned_like(tensor: Tensor) -> Tensor:
-    dim = tensor.shape[3]
-    buffer = tensor.new_empty((*tensor.shape[:3], dim + -dim % 8))
-    return buffer[..., :dim] if dim % 8 else buffer
-
-
-def _descriptor(tensor: Tensor, tokens: int, dim: int) -> TensorDescriptor:
-    if not suits_tma(tensor):
-        tensor = _aligned_like(tensor).copy_(tensor)
-    block = [1, 1, tokens, dim]
-    layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[tensor.dtype])
-    return TensorDescriptor(tensor, *tma_geometry(tensor), block, layout)

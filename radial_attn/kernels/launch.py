@@ -12,8 +12,8 @@ class Tiles(NamedTuple):
     indptr: Tensor
     indices: Tensor
     order: Tensor  # for each of the layout's heads, its rows in the order that they should start
-    queries: int
-    keys: int
+    height: int  # a tile's queries, or its keys if the layout is transposed
+    width: int
     per_head: bool
 
     @property

@@ -1,47 +1,15 @@
 """Block-sparse attention in plain Triton, for sm80 and later. A program owns one tile of queries in one head."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma, tma_geometry
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse
+from radial_attn.kernels.portable_tiles import Plane, can_use_tma, load_tile, source, store_tile
 from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
 from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
-
-
-class _Plane(NamedTuple):
-    """One head of one batch item of Q, K or V."""
-
-    source: Any  # a TMA descriptor, or a pointer and its four strides
-    batch: tl.tensor
-    head: tl.tensor
-
-
-@triton.jit
-def _load(
-    plane: _Plane,
-    at: tl.tensor,
-    tokens: "tl.tensor | None",
-    TOKENS: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    """The tile that starts at token `at`, with zeros outside the tensor. `tokens` is None if it lies inside."""
-    if TMA:
-        return plane.source.load([plane.batch, plane.head, at, 0]).reshape(TOKENS, PADDED_DIM)
-    else:
-        base, strides = plane.source
-        base += plane.batch.to(tl.int64) * strides[0] + plane.head.to(tl.int64) * strides[2]
-        token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-        within = token.to(tl.int64) * strides[1] + channel.to(tl.int64) * strides[3]
-        inside = channel < (PADDED_DIM if base.dtype.element_ty == tl.int8 else DIM)  # int8 keys are stored padded
-        if tokens is not None:
-            inside = inside & (at + token >= 0) & (at + token < tokens)
-        return tl.load(base + at.to(tl.int64) * strides[1] + within, mask=inside, other=0)
 
 
 @triton.jit
@@ -57,12 +25,12 @@ def _factor(q_factor: tl.tensor, k_scales: "tl.tensor | None", column: tl.tensor
 
 @triton.jit
 def _edge_products(
-    q: tl.tensor, k: _Plane, row: Row, length: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr
+    q: tl.tensor, k: Plane, row: Row, length: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr
 ) -> tl.tensor:
     if q.dtype == tl.int8:  # int8 keys were stored with the window already slid
-        keys = _load(k, tl.maximum(row.edge, 0) * KEYS, None, KEYS, DIM, q.shape[1], TMA)
+        keys = load_tile(k, tl.maximum(row.edge, 0) * KEYS, None, KEYS, DIM, q.shape[1], TMA)
     else:
-        keys = _load(k, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
+        keys = load_tile(k, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
     return tl.where(tl.arange(0, KEYS)[None, :] >= row.edge_skip, tl.dot(q, keys.T).to(tl.float32), float("-inf"))
 
 
@@ -83,9 +51,9 @@ def _weigh(
 def _sweep(
     q: tl.tensor,
     q_factor: tl.tensor,
-    k: _Plane,
+    k: Plane,
     k_scales: "tl.tensor | None",
-    v: _Plane,
+    v: Plane,
     row: Row,
     length: tl.tensor,
     KEYS: tl.constexpr,
@@ -101,15 +69,15 @@ def _sweep(
 
     for j in range(row.count):
         column = tl.load(row.inner + j)
-        products = tl.dot(q, _load(k, column * KEYS, None, KEYS, DIM, q.shape[1], TMA).T).to(tl.float32)
+        products = tl.dot(q, load_tile(k, column * KEYS, None, KEYS, DIM, q.shape[1], TMA).T).to(tl.float32)
         weights, acc, total, top = _weigh(products, _factor(q_factor, k_scales, column), acc, total, top, FROZEN)
-        values = _load(v, column * KEYS, None, KEYS, DIM, q.shape[1], TMA)
+        values = load_tile(v, column * KEYS, None, KEYS, DIM, q.shape[1], TMA)
         acc = tl.dot(weights.to(values.dtype), values, acc)
 
     # Before the loop, the edge's tiles would hold their shared memory throughout it.
     products = _edge_products(q, k, row, length, KEYS, DIM, TMA)
     weights, acc, total, top = _weigh(products, edge_factor, acc, total, top, FROZEN)
-    values = _load(v, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
+    values = load_tile(v, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
     return tl.dot(weights.to(values.dtype), values, acc), total, top
 
 
@@ -145,9 +113,8 @@ def attention_kernel(
     q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
-    channel = tl.arange(0, PADDED_DIM)[None, :]
 
-    q = _load(_Plane(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
+    q = load_tile(Plane(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor, shift = tl.full([], scale, tl.float32) * LOG2_E, 0.0
     if k_scales is not None:
         kv_plane = (plane // group).to(tl.int64)
@@ -155,10 +122,10 @@ def attention_kernel(
         wide = q.to(tl.float32)
         step = int8_step(tl.max(tl.abs(wide), 1))
         q = to_int8(wide * (1.0 / step)[:, None])
-        shift = tl.sum(wide * tl.load(k_mean + kv_plane * PADDED_DIM + channel), 1) * scale
+        shift = tl.sum(wide * tl.load(k_mean + kv_plane * PADDED_DIM + tl.arange(0, PADDED_DIM))[None, :], 1) * scale
         factor = factor * step + shift * 0.0  # a NaN in Q must reach the output
 
-    k, v = _Plane(k_source, batch, head // group), _Plane(v_source, batch, head // group)
+    k, v = Plane(k_source, batch, head // group), Plane(v_source, batch, head // group)
     FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
     acc, total, top = _sweep(q, factor, k, k_scales, v, row, length, KEYS, DIM, TMA, FROZEN)
     if FROZEN:
@@ -171,8 +138,7 @@ def attention_kernel(
     total = tl.where(empty, 1.0, total)
     log_total = tl.where(empty, float("-inf"), (top + tl.log2(total)) * LN_2 + shift)
     tl.store(lse + plane.to(tl.int64) * q_tokens + query, log_total, mask=query < q_tokens)
-    out += ((batch.to(tl.int64) * q_tokens + query[:, None]) * heads + head) * DIM + channel
-    tl.store(out, acc * (1.0 / total)[:, None], mask=(query[:, None] < q_tokens) & (channel < DIM))
+    store_tile(out, acc * (1.0 / total)[:, None], batch, head, query, q_tokens, heads, DIM)
 
 
 def attention(
@@ -183,31 +149,26 @@ def attention(
     # Triton 3.6 gives wrong products on sm90 for int8 tiles 32 wide, unless TMA loads them.
     padded_dim = max(64 if int8 else 32, triton.next_power_of_2(dim))
     out, lse = q.new_empty(q.shape), new_lse(q)
-    keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.keys, padded_dim) if int8 else (k, None, None)
-    use_tma = arch >= 90 and all(map(suits_tma, (q, keys, v)))
-
-    def source(tensor: Tensor, tokens: int) -> Any:
-        if use_tma:
-            return TensorDescriptor(tensor, *tma_geometry(tensor), [1, 1, tokens, padded_dim])
-        return tensor, tensor.stride()
+    keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, None, None)
+    use_tma = can_use_tma(arch, q, keys, v)
 
     attention_kernel[(batch * heads * tiles.rows,)](
-        source(q, tiles.queries),
-        source(keys, tiles.keys),
-        source(v, tiles.keys),
+        source(q, tiles.height, padded_dim, use_tma),
+        source(keys, tiles.width, padded_dim, use_tma),
+        source(v, tiles.width, padded_dim, use_tma),
         out,
         lse,
         k_scales,
         k_mean,
         scale,
         **tiles.arguments(q, k, kv_lengths),
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
+        QUERIES=tiles.height,
+        KEYS=tiles.width,
         DIM=dim,
         PADDED_DIM=padded_dim,
         TMA=use_tma,
         enable_fp_fusion=True,
-        num_warps=4 if arch // 10 in (9, 10) or tiles.queries < 128 else 8,  # as few as fit without spilling
+        num_warps=4 if arch // 10 in (9, 10) or tiles.height < 128 else 8,  # as few as fit without spilling
         num_stages=2,
     )
     return out, lse

@@ -47,7 +47,7 @@ def make_plan(
         return Plan(grid, layout, backend, reason, stock, stock, stock)
     dense = checked
     if dense_backend := _dense_backend(backend, problem, masked=text_padding in ("masked", "squared")):
-        dense = replace(checked, layout=BlockLayout.full(grid.tokens, settings.block_size), backend=dense_backend.name)
+        dense = replace(checked, layout=BlockLayout.full(grid.tokens), backend=dense_backend.name)
     return Plan(grid, layout, backend, None, replace(checked, layout=layout, backend=backend.name), checked, dense)
 
 

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
+pytest.register_assert_rewrite("tests.contract")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )

@@ -218,6 +218,13 @@ def test_a_real_size_repeats_bit_for_bit(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dim", [24, 128])
+def test_the_way_of_loading_that_older_gpus_use(ours, dim, monkeypatch):
+    monkeypatch.setattr("radial_attn.backends.portable.arch_of", lambda device: 89)
+    ours.check(*ours.inputs(700, dim=dim, batch=2), scattered(700), kv_lengths=lengths(700, 333))
+
+
+@pytest.mark.gpu
 def test_no_host_sync_even_on_a_new_layout(ours):
     q, k, v = ours.inputs(300)
     kv_lengths = lengths(290)

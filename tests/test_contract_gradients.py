@@ -112,6 +112,12 @@ def test_other_backends_refuse_before_the_forward_pass(name):
 
 
 @pytest.mark.gpu
+def test_the_way_of_loading_that_older_gpus_use(backend, monkeypatch):
+    monkeypatch.setattr("radial_attn.backends.portable.arch_of", lambda device: 89)
+    check(backend, *backend.inputs(700, dim=128, batch=2), scattered(700), kv_lengths=lengths(700, 333))
+
+
+@pytest.mark.gpu
 def test_a_real_size_repeats_bit_for_bit(backend):
     layout = radial_layout(9, 1560, 256, "hunyuan")
     tensors = backend.inputs(layout.tokens, heads=4, kv_heads=2, dim=128)

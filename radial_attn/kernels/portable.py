@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma
 from radial_attn.kernels.portable_tiles import Plane, can_use_tma, load_tile, source, store_tile
 from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
 from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
@@ -146,8 +146,10 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89."""
     batch, _, heads, dim = q.shape
-    # Triton 3.6 gives wrong products on sm90 for int8 tiles 32 wide, unless TMA loads them.
-    padded_dim = max(64 if int8 else 32, triton.next_power_of_2(dim))
+    padded_dim = max(32, triton.next_power_of_2(dim))
+    if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
+        # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
+        q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
     out, lse = q.new_empty(q.shape), new_lse(q)
     keys, k_scales, k_mean = quantise_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, None, None)
     use_tma = can_use_tma(arch, q, keys, v)

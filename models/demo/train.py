@@ -7,7 +7,6 @@ from pathlib import Path
 
 def assemble(folder: Path, target: Path) -> None:
     """Join the trained parts into a pipeline, in half precision to keep the package small."""
-    import torch
     import words
     from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 
@@ -19,7 +18,7 @@ def assemble(folder: Path, target: Path) -> None:
         part.register_to_config(_name_or_path="")
     tokenizer, encoder = words.text_parts()
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0)
-    pipe = WanPipeline(tokenizer=tokenizer, text_encoder=encoder.to(torch.float16), scheduler=scheduler, **parts)
+    pipe = WanPipeline(tokenizer=tokenizer, text_encoder=encoder, scheduler=scheduler, **parts)
     pipe.save_pretrained(target)
 
 

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
@@ -12,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from radial_attn.adapters.presets import Preset
+from radial_attn.cli.checkpoint import Checkpoint, read_checkpoint
 
 NOTICE = (
     "The built-in model has random weights, so its video is noise: it shows only that everything runs. "
@@ -21,19 +21,23 @@ _TEXT_WIDTH = 32
 _LATENT_CHANNELS = 4
 
 
-def own_defaults(preset: Preset) -> Preset:
+def _own_defaults(preset: Preset) -> Preset:
     # 25 latent frames of 384 tokens: enough for sparse attention to pay on a GPU as well as on a CPU.
     return replace(preset, name="the built-in model", height=256, width=384, frames=97, steps=8)
 
 
 @contextmanager
-def builtin_folder() -> Iterator[Path]:
-    """A folder that holds the pipeline, which then loads like any other."""
+def open_model(model: str | None) -> Iterator[Checkpoint]:
+    """The checkpoint that `--model` names, or the built-in one."""
+    if model is not None:
+        yield read_checkpoint(model)
+        return
     with tempfile.TemporaryDirectory(prefix="radial-attn-") as folder:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             _random_pipeline().save_pretrained(folder)
-        yield Path(folder)
+        checkpoint = read_checkpoint(folder)
+        yield replace(checkpoint, preset=_own_defaults(checkpoint.preset))
 
 
 def _random_pipeline() -> WanPipeline:

@@ -1,16 +1,14 @@
 """The course of `generate`: check everything, load once, then make each video."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import typer
 
 from radial_attn import __version__
 from radial_attn.adapters import Handle, apply, parallelize
-from radial_attn.cli.checkpoint import Checkpoint, read_checkpoint
+from radial_attn.cli.builtin import NOTICE, open_model
 from radial_attn.cli.console import explain, say
 from radial_attn.cli.flag_checks import check_flags
 from radial_attn.cli.job import Job, plan_job
@@ -30,7 +28,7 @@ def run(options: Options, started: float) -> None:
     placement = choose_placement(options, ranks)
     if ranks.leads:
         check_output(options)
-    with _open_model(options.model) as (checkpoint, notice):
+    with open_model(options.model) as checkpoint:
         job = plan_job(options, settings, checkpoint, placement, ranks)
         with ranks.joined():
             if options.prompt_file is None:
@@ -41,23 +39,10 @@ def run(options: Options, started: float) -> None:
                 failed = _make_batch(
                     batch_takes(prompts, options.seed, output_path(options), shared), job, ranks, started
                 )
-    if ranks.leads and notice:
-        typer.echo(notice)
+    if ranks.leads and options.model is None:
+        typer.echo(NOTICE)
     if ranks.leads and failed:
         raise RadialError(f"{failed} of {len(prompts)} prompts failed; the same command tries only those again")
-
-
-@contextmanager
-def _open_model(model: str | None) -> Iterator[tuple[Checkpoint, str | None]]:
-    """The checkpoint, and what the user must be told about it."""
-    if model is not None:
-        yield read_checkpoint(model), None
-        return
-    from radial_attn.cli import builtin
-
-    with builtin.builtin_folder() as folder:
-        checkpoint = read_checkpoint(str(folder))
-        yield replace(checkpoint, preset=builtin.own_defaults(checkpoint.preset)), builtin.NOTICE
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL.Image import Image
@@ -14,6 +14,7 @@ from radial_attn.adapters.sharding import cuts_of
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.cli.checkpoint import Checkpoint
 from radial_attn.cli.lora import Lora, find_lora
+from radial_attn.cli.lora_record import LoraRecord
 from radial_attn.cli.media import fill, read_image, read_video
 from radial_attn.cli.options import Options
 from radial_attn.cli.placement import Placement
@@ -74,8 +75,12 @@ class Job:
 
 
 def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, placement: Placement, ranks: Ranks) -> Job:
+    loras = _found_loras(options)
+    checkpoint = _with_lora_defaults(checkpoint, loras)
     preset = checkpoint.preset
-    settings = settings.filled_from(preset.settings)
+    settings = replace(
+        settings.filled_from(preset.settings), block_size=options.block_size or preset.settings.block_size
+    )
     if ranks.count > 1:
         cuts_of(FAMILIES[preset.transformer_class])
     block = settings.block_size
@@ -113,7 +118,7 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
         media,
         _scheduler_changes(options.flow_shift, checkpoint),
         {"guidance_scale": options.guidance} if options.guidance and not task.takes("guidance_scale") else {},
-        _checked_loras(options, checkpoint, task),
+        _checked_loras(loras, checkpoint, task),
         fps,
         options.tile_vae,
     )
@@ -165,16 +170,35 @@ def _scheduler_changes(shift: float | None, checkpoint: Checkpoint) -> dict[str,
     return {} if shift is None else {key: shift}
 
 
-def _checked_loras(options: Options, checkpoint: Checkpoint, task: Task) -> tuple[Lora, ...]:
+def _found_loras(options: Options) -> list[Lora]:
     loras = []
     if options.lora is not None:
         loras.append(Lora(find_lora(options.lora, options.lora_name), options.lora_scale))
-        if checkpoint.has_two_experts and options.lora_2 is None:
-            warnings.warn(
-                "--lora goes on the first of this model's two experts; the second takes --lora-2", stacklevel=2
-            )
     if options.lora_2 is not None:
         loras.append(Lora(find_lora(options.lora_2), options.lora_scale, "transformer_2"))
+    return loras
+
+
+def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint:
+    """A LoRA from `finetune` brings the size and the mask that it was trained with."""
+    records = []
+    for lora in loras:
+        if (record := LoraRecord.read(lora.file)) is None:
+            continue
+        if checkpoint.has_two_experts and record.expert not in (None, lora.expert):
+            flag = "--lora" if record.expert == "transformer" else "--lora-2"
+            raise InputError(f"the LoRA {str(lora.file)!r} was trained for the other expert; give it as {flag}")
+        records.append(replace(record, expert=None))
+    if not records:
+        return checkpoint
+    if records[0] != records[-1]:
+        warnings.warn("the two LoRAs were trained with different settings; those of --lora are used", stacklevel=2)
+    return replace(checkpoint, preset=records[0].over(checkpoint.preset))
+
+
+def _checked_loras(loras: list[Lora], checkpoint: Checkpoint, task: Task) -> tuple[Lora, ...]:
+    if checkpoint.has_two_experts and [lora.expert for lora in loras] == ["transformer"]:
+        warnings.warn("--lora goes on the first of this model's two experts; the second takes --lora-2", stacklevel=2)
     for lora in loras:
         lora.check(task.pipeline_class, checkpoint.preset)
     return tuple(loras)

@@ -21,7 +21,10 @@ _NEED_TILES = (
 
 def load_pipeline(job: Job) -> Any:
     """The stock pipeline, ready to run and not yet patched."""
-    pipe = _from_pretrained(job)
+    dtypes = {"default": job.placement.dtype}
+    if job.checkpoint.preset.transformer_class.startswith("Wan"):  # as Wan's authors run these two
+        dtypes |= {"vae": torch.float32, "image_encoder": torch.float32}
+    pipe = from_pretrained(job.task.pipeline_class, job.checkpoint.source, dtypes)
     if job.scheduler:
         pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **job.scheduler)
     if job.guider:
@@ -36,20 +39,18 @@ def load_pipeline(job: Job) -> Any:
     return pipe
 
 
-def _from_pretrained(job: Job) -> Any:
-    dtypes = {"default": job.placement.dtype}
-    if job.checkpoint.preset.transformer_class.startswith("Wan"):  # as Wan's authors run these two
-        dtypes |= {"vae": torch.float32, "image_encoder": torch.float32}
+def from_pretrained(kind: Any, source: str, dtype: torch.dtype | dict[str, torch.dtype], **keywords: Any) -> Any:
+    """A pipeline or a model of the class `kind`, or a refusal in one line."""
     try:
         with warnings.catch_warnings():
             # Newer releases prefer `dtype`, which older ones would ignore.
             warnings.filterwarnings("ignore", message=".*torch_dtype", category=FutureWarning)
-            return job.task.pipeline_class.from_pretrained(job.checkpoint.source, torch_dtype=dtypes)
+            return kind.from_pretrained(source, torch_dtype=dtype, **keywords)
     except Exception as error:  # a missing or damaged file surfaces in many classes, from three libraries
         if explain(error):
             raise
         raise InputError(
-            f"cannot load the model {job.checkpoint.source!r} ({one_line(error)}); check that its download is whole"
+            f"cannot load the model {source!r} ({one_line(error)}); check that its download is whole"
         ) from error
 
 

@@ -93,7 +93,9 @@ class Options:
     decay_factor: Annotated[
         float | None, Option("--decay-factor", "--decay_factor", help="Scales the band's width. Smaller is sparser.")
     ] = None
-    block_size: Annotated[int, Option(metavar="128|64", help="Tokens along a block's side.")] = 128
+    block_size: Annotated[int | None, Option(metavar="128|64", help="Tokens along a block's side. [default: 128]")] = (
+        None
+    )
     backend: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(BACKEND_NAMES)}.")] = "auto"
     compile: Annotated[bool, Option("--compile", help="Compile the transformer's blocks with torch.compile.")] = False
 

@@ -1,4 +1,4 @@
-"""Reading a prompt file: one prompt a line, in whatever way an editor or a spreadsheet saved it."""
+"""Reading prompt files and captions, in whatever way an editor or a spreadsheet saved them."""
 
 import codecs
 import re
@@ -38,21 +38,35 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     """The lines that are not blank. One that is damaged comes back with a `fault`, so that the others can run."""
-    refusal = f"cannot read prompts from {str(path)!r}"
+    return _read_lines(path, f"cannot read prompts from {str(path)!r}", "one prompt a line")
+
+
+def read_caption(path: Path) -> str:
+    """A file that holds one prompt, over any number of lines."""
+    refusal = f"cannot use the caption {str(path)!r}"
+    if not path.is_file():
+        raise InputError(f"{refusal}: it is a broken link or not a regular file")
+    caption = Prompt(_clean(" ".join(line.text for line in _read_lines(path, refusal, "what the clip shows"))))
+    if caption.fault or not caption.text:
+        raise InputError(f"{refusal}: {caption.fault or 'it is empty'}")
+    return caption.text
+
+
+def _read_lines(path: Path, refusal: str, content: str) -> list[Prompt]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
-            raise InputError(f"{refusal}: it is over {_MAX_BYTES >> 20} MiB; give a text file with one prompt a line")
+            raise InputError(f"{refusal}: it is over {_MAX_BYTES >> 20} MiB; give a text file with {content}")
         text = _decode(data)
     except OSError as error:
-        raise InputError(f"{refusal}: {error.strerror}; give a text file with one prompt a line") from error
+        raise InputError(f"{refusal}: {error.strerror}; give a text file with {content}") from error
     except UnicodeError as error:
-        raise InputError(f"{refusal}: it is not plain text; save it as UTF-8 with one prompt a line") from error
+        raise InputError(f"{refusal}: it is not plain text; save it as UTF-8 with {content}") from error
     lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))  # old Windows tools end a file with Ctrl-Z
     prompts = [Prompt(clean, number) for number, line in enumerate(lines, 1) if (clean := _clean(line))]
     if not prompts:
-        raise InputError(f"{refusal}: it is empty; write one prompt a line")
+        raise InputError(f"{refusal}: it is empty; write {content}")
     return prompts
 
 

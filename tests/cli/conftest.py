@@ -1,4 +1,5 @@
 import functools
+import shutil
 from dataclasses import dataclass
 
 import huggingface_hub.constants
@@ -32,6 +33,12 @@ class Result:
         assert cause in self.err
 
 
+def words(*parts):
+    """Strings are split at spaces; lists and paths are not."""
+    lists = [part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in parts]
+    return [str(word) for part in lists for word in part]
+
+
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -40,7 +47,7 @@ def offline(monkeypatch):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
-    """Run a command in this process, in an empty folder. Strings are split at spaces; lists and paths are not."""
+    """Run a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     load, pipes, videos = generation.load_pipeline, [], []
     monkeypatch.setattr(generation, "load_pipeline", lambda job: pipes.append(load(job)) or pipes[-1])
@@ -49,13 +56,10 @@ def cli(tmp_path, monkeypatch, capsys):
     )
 
     def run(*parts):
-        words = [
-            part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in parts
-        ]
         pipes.clear()
         videos.clear()
         capsys.readouterr()
-        status = main([str(word) for part in words for word in part])
+        status = main(words(*parts))
         return Result(status, *capsys.readouterr(), list(pipes), list(videos))
 
     return run
@@ -93,3 +97,31 @@ def media(tmp_path):
     Image.fromarray(noise[0]).save(tmp_path / "a.png")
     Image.fromarray(noise[1] // 4).save(tmp_path / "b.png")
     write_video(noise, tmp_path / "clip.mp4", 12)
+
+
+@pytest.fixture(scope="session")
+def captioned_clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    for number in range(3):
+        write_video(
+            np.random.default_rng(number).integers(0, 256, (44, 32, 48, 3), np.uint8), folder / f"{number}.mp4", 24
+        )
+        (folder / f"{number}.txt").write_text(f"clip number {number}")
+    return folder
+
+
+@pytest.fixture
+def finetune(cli, saved, captioned_clips):
+    """`finetune` on a tiny model and three clips in the folder `clips`. Its `words` gives the command line."""
+    shutil.copytree(captioned_clips, "clips")
+    tiny = "--device cpu --backend reference --height 32 --width 32 --frames 5 --steps 2 --rank 2 --learning-rate 0.01"
+
+    def line(*flags, model="wan", clips="clips"):
+        folder = saved(model) if isinstance(model, str) else model
+        return words("finetune", clips, tiny, "--dense-layers 1 --model", folder, *flags)
+
+    def run(*flags, **inputs):
+        return cli(line(*flags, **inputs))
+
+    run.words = line
+    return run

@@ -1,0 +1,1 @@
+"""The parts of `radial-attn finetune`. `course` puts them in order."""

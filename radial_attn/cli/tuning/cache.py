@@ -1,0 +1,53 @@
+"""Encoded clips and captions on disk. A file is named after all that decides its content, so none goes stale."""
+
+import hashlib
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from radial_attn.cli.tensor_files import read_record, write_tensors
+from radial_attn.cli.tuning.clips import Clip
+from radial_attn.cli.tuning.plan import Plan
+from radial_attn.errors import InputError
+
+CACHE_VERSION = 1
+TEXT_COMPONENTS = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
+
+
+class Cache:
+    def __init__(self, plan: Plan) -> None:
+        self.folder = plan.options.cache or plan.options.output / "cache"
+        dtype = plan.placement.dtype
+        self._video = (
+            plan.fingerprint("vae"),
+            plan.size,
+            plan.record.fps,
+            plan.tile_vae,
+            plan.objective.vae_dtype or dtype,
+        )
+        self._text = plan.fingerprint(*TEXT_COMPONENTS), plan.checkpoint.pipeline_class, dtype
+
+    def latents(self, digest: str) -> Path:
+        return self._path("latents", *self._video, digest)
+
+    def text(self, caption: str) -> Path:
+        return self._path("text", *self._text, caption)
+
+    def has(self, path: Path) -> bool:
+        """A damaged file counts as missing, and is made again."""
+        try:
+            return read_record(path, CACHE_VERSION, "cached file", "") is not None
+        except InputError:
+            return False
+
+    def put(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        write_tensors(path, tensors, CACHE_VERSION, {})
+
+    def load(self, clip: Clip) -> tuple[Tensor, dict[str, Tensor]]:
+        """A clip's latents, and the transformer's keywords for its caption."""
+        return load_file(self.latents(clip.digest))["latents"], load_file(self.text(clip.caption))
+
+    def _path(self, kind: str, *key: object) -> Path:
+        digest = hashlib.sha256(repr((CACHE_VERSION, *key)).encode()).hexdigest()[:32]
+        return self.folder / f"{kind}-{digest}.safetensors"

@@ -1,0 +1,35 @@
+"""The random choices of training. Each follows from the seed and its own number, so a checkpoint needs no more."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import torch
+
+
+def seeded(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "big"))
+
+
+def clip_for(seed: int, sample: int, clips: int) -> int:
+    """The clip of a sample. Each pass over the clips has an order of its own."""
+    epoch, place = divmod(sample, clips)
+    return int(torch.randperm(clips, generator=seeded("order", seed, epoch))[place])
+
+
+@dataclass(frozen=True)
+class NoiseLevels:
+    """A logit-normal distribution of sigma, shifted as the sampler's is, and cut to an expert's range."""
+
+    shift: float
+    low: float = 0.0
+    high: float = 1.0
+
+    def sigma(self, quantile: float) -> float:
+        logits = NormalDist(math.log(self.shift))
+        low, high = (
+            logits.cdf(math.log(edge / (1 - edge))) if 0 < edge < 1 else edge for edge in (self.low, self.high)
+        )
+        share = min(max(low + quantile * (high - low), 1e-9), 1 - 1e-9)
+        return 1 / (1 + math.exp(-logits.inv_cdf(share)))

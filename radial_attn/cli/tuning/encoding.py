@@ -1,0 +1,57 @@
+"""Filling the cache. The text encoders and the VAE are loaded in turn, and only if something is missing."""
+
+import diffusers
+import torch
+from accelerate.utils import release_memory
+from torch import Tensor
+from tqdm import tqdm
+
+from radial_attn.cli.loading import from_pretrained
+from radial_attn.cli.ranks import Ranks
+from radial_attn.cli.tuning.cache import Cache
+from radial_attn.cli.tuning.clips import Clip, decode
+from radial_attn.cli.tuning.plan import Plan
+from radial_attn.errors import RadialError
+
+
+@torch.no_grad()
+def fill_cache(plan: Plan, cache: Cache, clips: list[Clip], ranks: Ranks) -> None:
+    """Encode this process's share of the clips."""
+    share = slice(ranks.rank % ranks.count, None, ranks.count)
+    captions = list({clip.caption: clip for clip in clips}.values())[share]
+    if missing := [clip for clip in captions if not cache.has(cache.text(clip.caption))]:
+        _encode_captions(plan, cache, missing, ranks)
+        release_memory()
+    videos = list({clip.digest: clip for clip in clips}.values())[share]
+    if missing := [clip for clip in videos if not cache.has(cache.latents(clip.digest))]:
+        _encode_videos(plan, cache, missing, ranks)
+        release_memory()
+
+
+def _encode_captions(plan: Plan, cache: Cache, clips: list[Clip], ranks: Ranks) -> None:
+    checkpoint, place = plan.checkpoint, plan.placement
+    left_out = {name: None for name in ("vae", "transformer", "transformer_2") if name in checkpoint.index}
+    pipe = from_pretrained(getattr(diffusers, checkpoint.pipeline_class), checkpoint.source, place.dtype, **left_out)
+    pipe.to(place.device)
+    for clip in tqdm(clips, "Encoding captions", unit="caption", disable=not ranks.leads):
+        conditions = plan.objective.conditions(pipe, clip.caption, place.device)
+        cache.put(cache.text(clip.caption), _finite(conditions, clip))
+
+
+def _encode_videos(plan: Plan, cache: Cache, clips: list[Clip], ranks: Ranks) -> None:
+    checkpoint, device, dtype = plan.checkpoint, plan.placement.device, plan.objective.vae_dtype or plan.placement.dtype
+    vae = from_pretrained(getattr(diffusers, checkpoint.index["vae"][1]), checkpoint.source, dtype, subfolder="vae")
+    vae.to(device)
+    if plan.tile_vae:
+        vae.enable_tiling()
+    for clip in tqdm(clips, "Encoding clips", unit="clip", disable=not ranks.leads):
+        pixels = torch.tensor(decode(clip.path, plan.record), device=device).permute(3, 0, 1, 2)[None]
+        latents = vae.encode(pixels.float().div_(127.5).sub_(1).to(dtype)).latent_dist.mode().float()
+        latents = plan.objective.normalise(vae.config, latents)
+        cache.put(cache.latents(clip.digest), _finite({"latents": latents}, clip))
+
+
+def _finite(tensors: dict[str, Tensor], clip: Clip) -> dict[str, Tensor]:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise RadialError(f"encoding {str(clip.path)!r} gave NaN; check the model's weights, or try --dtype float32")
+    return tensors

@@ -1,6 +1,7 @@
 """Make the built-in model. README.md lists the stages."""
 
 import argparse
+import json
 import time
 from pathlib import Path
 
@@ -17,9 +18,16 @@ def assemble(folder: Path, target: Path) -> None:
     for part in parts.values():
         part.register_to_config(_name_or_path="")
     tokenizer, encoder = words.text_parts()
-    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0)
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=8.0)
     pipe = WanPipeline(tokenizer=tokenizer, text_encoder=encoder, scheduler=scheduler, **parts)
     pipe.save_pretrained(target)
+
+    # For the oldest supported releases: the tokenizer's name in transformers 4, and no unset keys that diffusers lacks.
+    for path in (target / "model_index.json", target / "tokenizer" / "tokenizer_config.json"):
+        path.write_text(path.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    path = target / "scheduler" / "scheduler_config.json"
+    config = {name: value for name, value in json.loads(path.read_text()).items() if value is not None}
+    path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def write_clips(folder: Path, count: int, frames: int) -> None:

@@ -1,7 +1,7 @@
 """The course of `generate`: check everything, load once, then make each video."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import typer
@@ -28,17 +28,15 @@ def run(options: Options, started: float) -> None:
     placement = choose_placement(options, ranks)
     if ranks.leads:
         check_output(options)
-    with open_model(options.model) as checkpoint:
-        job = plan_job(options, settings, checkpoint, placement, ranks)
-        with ranks.joined():
-            if options.prompt_file is None:
-                _Maker.load(job, ranks).make(Take(prompts[0], options.seed, output_path(options)), started)
-                failed = 0
-            else:
-                shared = {"model": checkpoint.source if options.model else None, **job.to_dict()}
-                failed = _make_batch(
-                    batch_takes(prompts, options.seed, output_path(options), shared), job, ranks, started
-                )
+    checkpoint = open_model(options.model)
+    job = plan_job(options, settings, checkpoint, placement, ranks)
+    with ranks.joined():
+        if options.prompt_file is None:
+            _Maker.load(job, ranks).make(Take(prompts[0], options.seed, output_path(options)), started)
+            failed = 0
+        else:
+            shared = {"model": checkpoint.source if options.model else None, **job.to_dict()}
+            failed = _make_batch(batch_takes(prompts, options.seed, output_path(options), shared), job, ranks, started)
     if ranks.leads and options.model is None:
         typer.echo(NOTICE)
     if ranks.leads and failed:
@@ -68,7 +66,8 @@ class _Maker:
         if result.frames is None:
             return
         write_video(result.frames, take.path, self.job.fps)
-        report, (frames, height, width, _) = self.handle.report(), result.frames.shape
+        report = replace(self.handle.report(), model=self.job.checkpoint.preset.name)
+        frames, height, width, _ = result.frames.shape
         take.write_settings(
             {
                 "radial_attn": __version__,

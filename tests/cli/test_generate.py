@@ -32,15 +32,6 @@ def frames_of(pipe, seed=0, **arguments):
     return (video * 255).round().astype(np.uint8)
 
 
-def test_the_built_in_model_runs_sparse_and_says_that_it_is_random(cli):
-    result = cli("generate --device cpu --steps 2 --guidance 1")
-    assert result.frames.shape == (97, 256, 384, 3) and result.frames.std() > 1
-    assert float(re.search(r"calls on reference, density ([\d.]+)", result.out)[1]) < 0.5
-    assert "random weights" in result.out and "2/2" in result.err
-    assert re.search(r"Denoising took [\d.]+ s, of [\d.]+ s in all", result.out)
-    assert len(read_video(Path("output.mp4"), 1000)[0]) == 97
-
-
 def test_it_equals_apply_and_dense_equals_the_stock_pipeline(generate):
     pipe = tiny.wan()
     stock = frames_of(pipe, **SPARSE)

@@ -31,10 +31,10 @@ _PATIENCE = timedelta(hours=12)  # one process may have many clips to encode whi
 
 def run(options: Options) -> None:
     ranks, folder = Ranks.from_environment(), RunFolder(options.output)
-    with open_model(options.model) as checkpoint, ExitStack() as stack:
-        plan = plan_tuning(options, checkpoint, ranks)
-        cache = Cache(plan)
-        dataset = read_dataset(plan, cache, ranks)
+    plan = plan_tuning(options, open_model(options.model), ranks)
+    cache = Cache(plan)
+    dataset = read_dataset(plan, cache, ranks)
+    with ExitStack() as stack:
         if ranks.leads:
             stack.enter_context(folder.held(cache.folder))
         identity = {**plan.identity(), **dataset.identity()}
@@ -92,8 +92,9 @@ def _train(
             bar.update()
     save(progress)
 
-    lines = [str(trainer.handle.report())] if seconds else []
+    lines = []
     if seconds:
+        lines.append(str(replace(trainer.handle.report(), model=plan.checkpoint.preset.name)))
         warm = seconds[1:] or seconds  # the first step compiles kernels
         lines.append(f"A step took {statistics.median(warm):.2f} s (median of {len(warm)})")
     if seconds and device.type == "cuda":

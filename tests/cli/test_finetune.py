@@ -1,12 +1,15 @@
 """What `finetune` learns and writes, and how it carries on."""
 
+import contextlib
 import json
+import multiprocessing
 import os
 import re
 import shutil
 import signal
-import subprocess
+import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -16,12 +19,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from radial_attn.cli import main, tensor_files
 from radial_attn.cli.tuning import encoding, trainer
 from radial_attn.cli.tuning.clips import Clip, digest_of
 from radial_attn.cli.tuning.draws import NoiseLevels, clip_for
 from tests import tiny
 
-ROOT = Path(__file__).parents[2]
 LORA = "pytorch_lora_weights.safetensors"
 SPARSE = "--height 128 --width 128 --frames 21 --block-size 64 --dense-layers 0 --decay-factor 0.5"
 
@@ -142,36 +145,42 @@ def test_draws():
     assert (np.sort(passes) == np.arange(7)).all() and len({tuple(order) for order in passes}) == 3
 
 
-KILLED_WHILE_SAVING = """
-import os, signal, sys
-from radial_attn.cli import main, tensor_files
-
-def save_file(tensors, path, metadata, stock=tensor_files.save_file):
-    stock(tensors, path, metadata)
-    if '"step": 4' in metadata["radial_attn"]:
-        os.truncate(path, 100)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-tensor_files.save_file = save_file
-main(sys.argv[1:])
-"""
+def run_apart(*jobs):
+    """The exit status of each (function, arguments...) in a process of its own. Slow imports are paid for once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["diffusers.pipelines.wan.pipeline_wan", "peft", "pytest"])
+    processes = [context.Process(target=target, args=arguments, daemon=True) for target, *arguments in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(300)
+        process.kill()
+    return [process.exitcode for process in processes]
 
 
-def child(*words):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    environment |= {
-        "OMP_NUM_THREADS": str(torch.get_num_threads()),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True, timeout=600)
+def killed_while_saving(words, threads):
+    def save(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        if '"step": 4' in metadata["radial_attn"]:
+            os.truncate(path, 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.set_num_threads(threads)
+    tensor_files.save_file = save
+    main(words)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def as_rank(words, rank, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    with Path(f"rank{rank}.log").open("w") as log, contextlib.redirect_stdout(log):
+        sys.exit(main(words))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_killed_run_resumes_to_the_same_result(finetune, monkeypatch):
     flags = SPARSE, "--steps 5 --save-every 2 --batch-size 2"
-    killed = child("-c", KILLED_WHILE_SAVING, *finetune.words(*flags))
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert run_apart((killed_while_saving, finetune.words(*flags), torch.get_num_threads())) == [-signal.SIGKILL]
     assert list(Path("lora/state").glob(".draft-*"))
 
     monkeypatch.setattr(encoding, "from_pretrained", None)  # all is cached
@@ -182,31 +191,16 @@ def test_a_killed_run_resumes_to_the_same_result(finetune, monkeypatch):
     assert torch.equal(weights("lora"), weights("whole"))
 
 
-# What torchrun sets up, with the slow imports done once.
-TWO_RANKS = """
-import os, socket, sys
-import diffusers
-from radial_attn.cli import main
-from radial_attn.cli.tuning import course
-
-diffusers.WanPipeline
-with socket.socket() as free:
-    free.bind(("127.0.0.1", 0))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]), WORLD_SIZE="2")
-other = os.fork()
-os.environ["RANK"] = os.environ["LOCAL_RANK"] = "0" if other else "1"
-sys.exit(main(sys.argv[1:]) or (other and os.waitstatus_to_exitcode(os.waitpid(other, 0)[1])))
-"""
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_two_processes_train_as_one_does(finetune):
-    shared = child("-c", TWO_RANKS, *finetune.words("--batch-size 4 -o shared"))
-    assert shared.returncode == 0 and shared.stdout.count("Wrote") == 1, shared.stderr
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    assert run_apart(*((as_rank, finetune.words("--batch-size 4 -o shared"), rank, port) for rank in "01")) == [0, 0]
     alone = finetune("--batch-size 4")
     assert torch.allclose(weights("shared"), weights("lora"), atol=1e-4)
-    shared.status, shared.out, shared.err = 0, shared.stdout, shared.stderr
-    assert losses(shared) == pytest.approx(losses(alone), rel=1e-4)
+    assert losses(replace(alone, out=Path("rank0.log").read_text())) == pytest.approx(losses(alone), rel=1e-4)
+    assert not Path("rank1.log").read_text()
 
 
 def test_more_steps_carry_on_and_other_settings_are_refused(finetune):

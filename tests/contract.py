@@ -50,9 +50,9 @@ class Subject:
         return out
 
 
-def subjects(*names):
+def subjects(*names, float32=("reference",)):
     cases = [(name, dtype) for name in names for dtype in (torch.bfloat16, torch.float16)]
-    cases += [(name, torch.float32) for name in ("reference", "triton") if name in names]
+    cases += [(name, torch.float32) for name in float32 if name in names]
     return [pytest.param(Subject(*case), id=f"{case[0]}-{str(case[1]).removeprefix('torch.')}") for case in cases]
 
 

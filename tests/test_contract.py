@@ -27,7 +27,10 @@ def exact(request, monkeypatch):
     return available(request, monkeypatch)
 
 
-@pytest.fixture(params=subjects("hopper", "triton", "reference", "int8", "portable-int8"))
+# Triton's interpreter has no bfloat16, so there float32 is what reaches the frozen maximum.
+@pytest.fixture(
+    params=subjects("hopper", "triton", "reference", "int8", "portable-int8", float32=("reference", "triton"))
+)
 def ours(request, monkeypatch):
     return available(request, monkeypatch)
 

@@ -5,7 +5,9 @@ key frame is a single run of block columns, and only the run's two ends need a v
 runs, so the work grows with the kept blocks and not with the square of the tokens.
 """
 
+import bisect
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +17,6 @@ from radial_attn.errors import InputError, positive_number, whole_number
 from radial_attn.layout import BlockLayout, ceil_div, check_kept_blocks, check_tokens, expand_runs, offsets
 
 BLOCK_SIZES = (128, 64)
-THINNING_WIDTH = 128  # a band narrower than this is kept at every n-th distance instead, whatever the block size
 _RUNS_PER_CHUNK = 2**17
 _SAMPLED_ROWS = 61
 
@@ -28,11 +29,14 @@ class RadialPattern:
         sink: Whether every frame sees the whole first frame.
         neighbour_window: How far a token sees into the two adjacent frames, as a share of a frame's tokens.
         decay_factor: Scales the band's width at frame distances of two and more.
+        thinning_width: Where halving has made a band narrower than this many tokens, only every n-th distance is
+            kept. A power of two, whatever the block size; larger is sparser.
     """
 
     sink: bool = False
     neighbour_window: float = 1.0
     decay_factor: float = 1.0
+    thinning_width: int = 128
 
     def __post_init__(self) -> None:
         if not isinstance(self.sink, bool):
@@ -40,6 +44,8 @@ class RadialPattern:
         positive_number("decay_factor", self.decay_factor)
         if positive_number("neighbour_window", self.neighbour_window) > 1:
             raise InputError(f"neighbour_window is a share of a frame, at most 1, not {self.neighbour_window!r}")
+        if whole_number("thinning_width", self.thinning_width).bit_count() != 1:
+            raise InputError(f"thinning_width must be a power of two, not {self.thinning_width!r}")
 
 
 PATTERNS = {
@@ -62,6 +68,14 @@ def check_block_size(block_size: int) -> int:
     return int(block_size)
 
 
+def check_density(density: float, decay_factor: float | None) -> float:
+    if decay_factor is not None:
+        raise InputError("density chooses the decay factor, so give only one of the two")
+    if positive_number("density", density) > 1:
+        raise InputError(f"density is the share of blocks to keep, at most 1, not {density!r}")
+    return float(density)
+
+
 def radial_layout(
     frames: int,
     tokens_per_frame: int,
@@ -71,6 +85,7 @@ def radial_layout(
     block_size: int = 128,
     *,
     text_first: bool = False,
+    density: float | None = None,
 ) -> BlockLayout:
     """The radial mask for a video's tokens, in frame-major order. The 16 latest layouts are cached.
 
@@ -82,6 +97,8 @@ def radial_layout(
         decay_factor: Replaces the pattern's own (0.2 for `"wan"`, 0.95 for `"hunyuan"`). Smaller is sparser.
         block_size: 128 or 64.
         text_first: The text comes before the video, as in CogVideoX.
+        density: In place of `decay_factor`, the largest share of blocks to keep. The pattern is widened or thinned to
+            come as near as it can from below.
     """
     grid = _Grid(
         whole_number("frames", frames),
@@ -91,7 +108,10 @@ def radial_layout(
         bool(text_first),
     )
     check_tokens(grid.tokens)
-    return _build(grid, resolve_pattern(pattern, decay_factor))
+    pattern = resolve_pattern(pattern, decay_factor)
+    if density is not None:
+        pattern = _fit(grid, pattern, check_density(density, decay_factor))
+    return _cached_build(grid, pattern)
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,38 @@ class _Grid:
 
 
 @functools.lru_cache(maxsize=16)
+def _fit(grid: _Grid, pattern: RadialPattern, density: float) -> RadialPattern:
+    """The first pattern of the ladder that keeps at most `density`."""
+
+    def reaches(rung: RadialPattern) -> bool:
+        try:
+            return _build(grid, rung).density <= density
+        except InputError:  # too large to hold
+            return False
+
+    ladder = _ladder(grid, pattern)
+    if (lowest := _build(grid, ladder[-1]).density) > density:
+        raise InputError(
+            f"density {density:g} is out of reach for {grid.frames} frames of {grid.frame} tokens: each token keeps "
+            f"its own frame{', the first frame' * pattern.sink}{', the text' * bool(grid.text)} and a few blocks of "
+            f"others, so the lowest is {math.ceil(lowest * 1000) / 1000:g}; ask for that or more"
+        )
+    return ladder[bisect.bisect_left(ladder, True, key=reaches)]
+
+
+def _ladder(grid: _Grid, pattern: RadialPattern) -> list[RadialPattern]:
+    """Ever sparser patterns. Bands narrow to a block, then distant frames thin out, then the adjacent frames narrow."""
+    widest = 2 ** grid.frame.bit_length()
+    ladder = [replace(pattern, decay_factor=2.0 * grid.frames)]  # every band spans its frame
+    while widest / 4 * ladder[-1].decay_factor > grid.block:
+        ladder.append(replace(ladder[-1], decay_factor=ladder[-1].decay_factor * 0.95))
+    while ladder[-1].thinning_width < widest // 2:  # one step more would drop the adjacent frames
+        ladder.append(replace(ladder[-1], thinning_width=ladder[-1].thinning_width * 2))
+    while grid.frame * ladder[-1].neighbour_window > grid.block:
+        ladder.append(replace(ladder[-1], neighbour_window=ladder[-1].neighbour_window * 0.9))
+    return ladder
+
+
 def _build(grid: _Grid, pattern: RadialPattern) -> BlockLayout:
     shifts, widths = _bands(grid, pattern)
     rows = torch.arange(grid.side, device="cpu")
@@ -142,12 +194,15 @@ def _build(grid: _Grid, pattern: RadialPattern) -> BlockLayout:
     return BlockLayout(offsets(counts), torch.cat(indices), grid.tokens, grid.block)
 
 
+_cached_build = functools.lru_cache(maxsize=16)(_build)
+
+
 def _bands(grid: _Grid, pattern: RadialPattern) -> tuple[Tensor, Tensor]:
     """The signed, non-zero frame distances that survive thinning, and the band's half-width at each."""
     shifts, widths = [], []
     for bits in range(1, (grid.frames - 1).bit_length() + 1):
         base = 2.0 ** (grid.frame.bit_length() - bits)
-        step = max(1, int(THINNING_WIDTH / base))
+        step = max(1, int(pattern.thinning_width / base))
         if bits == 1:
             width = int(grid.frame * pattern.neighbour_window)
         else:  # the published masks round to float32 here

@@ -28,7 +28,7 @@ def band_width(frame_tokens, distance, pattern, block):
     if distance == 0:
         return frame_tokens
     base = 2 ** frame_tokens.bit_length() / 2 ** distance.bit_length()
-    if base < 128 and distance % int(128 / base):
+    if base < pattern.thinning_width and distance % int(pattern.thinning_width / base):
         return None
     if distance == 1:
         return int(frame_tokens * pattern.neighbour_window)

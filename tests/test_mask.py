@@ -18,7 +18,7 @@ with np.load(Path(__file__).parent / "data" / "golden_masks.npz") as archive:
     GOLDEN = dict(archive)  # the block masks of the paper's authors
 
 patterns = st.sampled_from(list(PATTERNS.values())) | st.builds(
-    RadialPattern, st.booleans(), st.floats(0.01, 1), st.floats(0.01, 4)
+    RadialPattern, st.booleans(), st.floats(0.01, 1), st.floats(0.01, 4), st.sampled_from([128, 32, 512])
 )
 videos = st.one_of(
     st.tuples(st.integers(1, 40), st.integers(1, 140)),
@@ -79,6 +79,29 @@ def test_density_falls_with_length(frames, hunyuan, wan):
     assert radial_layout(frames, 3840, pattern="wan").density == pytest.approx(wan, abs=6e-4)
 
 
+@pytest.mark.parametrize("density", [0.6, 0.3, 0.22, 0.17])
+def test_a_density_target_is_met_closely_even_below_the_floor_of_the_decay_factor(density):
+    assert radial_layout(18, 3840, decay_factor=1e-6).density > 0.26
+    assert 0.85 * density < radial_layout(18, 3840, density=density).density <= density
+
+
+@given(videos, texts, patterns, st.floats(0.01, 1))
+def test_a_density_is_reached_or_the_lowest_is_named(video, text, pattern, density):
+    try:
+        layout = radial_layout(*video, text, pattern, density=density)
+    except InputError as refusal:
+        lowest = float(re.search(r"the lowest is ([\d.]+);", str(refusal))[1])
+        assert lowest > density
+        layout, density = radial_layout(*video, text, pattern, density=lowest), lowest
+    assert layout.density <= density
+    assert layout.to_dense().diagonal().all()
+
+
+def test_the_lowest_density_keeps_each_position_in_the_adjacent_frames():
+    mask = radial_layout(18, 3840, pattern="hunyuan", density=0.1).to_dense()
+    assert mask.diagonal(30).all() and mask.diagonal(-30).all()
+
+
 def test_the_cache_is_keyed_by_every_argument():
     base = {"frames": 9, "tokens_per_frame": 1000, "text_tokens": 200, "pattern": "wan", "decay_factor": 0.2}
     first = radial_layout(**base)
@@ -120,6 +143,8 @@ def test_a_long_video_needs_little_memory():
         ({"text_tokens": -1}, "text_tokens"),
         *(({"decay_factor": bad}, "decay_factor") for bad in (0, -0.5, math.nan, math.inf, "1")),
         ({"pattern": "mochi"}, "'wan', 'hunyuan'"),
+        *(({"density": bad}, "density") for bad in (0, 1.5, math.nan)),
+        ({"density": 0.5, "decay_factor": 1}, "only one"),
         ({"block_size": 100}, "128 or 64"),
         ({"frames": 10**9}, "over the limit of 8,000,000"),
         ({"frames": 2, "tokens_per_frame": 4_000_000}, "too large to hold"),
@@ -131,7 +156,9 @@ def test_bad_arguments_are_refused(changes, cause):
         radial_layout(**{"frames": 4, "tokens_per_frame": 256, **changes})
 
 
-@pytest.mark.parametrize("fields", [{"sink": 1}, {"neighbour_window": 0}, {"neighbour_window": 1.5}])
+@pytest.mark.parametrize(
+    "fields", [{"sink": 1}, {"neighbour_window": 0}, {"neighbour_window": 1.5}, {"thinning_width": 100}]
+)
 def test_bad_patterns_are_refused(fields):
     with pytest.raises(InputError, match=next(iter(fields))):
         RadialPattern(**fields)

@@ -68,6 +68,7 @@ def apply(
     dense_last_steps: int | float | None = None,
     dense_layers: int | None = None,
     decay_factor: float | None = None,
+    density: float | None = None,
     pattern: str | RadialPattern | None = None,
     block_size: int = 128,
     backend: str = "auto",
@@ -84,6 +85,7 @@ def apply(
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.
         decay_factor: Scales the width of the band between distant frames. Smaller is sparser.
+        density: In place of `decay_factor`, the largest share of blocks to keep, at whatever size is run.
         pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`.
         block_size: 128 or 64.
         backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
@@ -92,7 +94,7 @@ def apply(
         family: Describes a transformer that is not built in.
     """
     settings = Settings(
-        dense_steps, dense_last_steps, dense_layers, decay_factor, pattern, block_size, backend, compile
+        dense_steps, dense_last_steps, dense_layers, decay_factor, pattern, block_size, backend, compile, density
     )
     if family is not None and not isinstance(family, Family):
         raise InputError(f"family must be a radial_attn.Family, not {family!r}")

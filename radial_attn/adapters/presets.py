@@ -82,6 +82,7 @@ def grid_layout(grid: TokenGrid, settings: Settings) -> BlockLayout:
         settings.radial_pattern,
         block_size=settings.block_size,
         text_first=grid.text_first,
+        density=settings.density,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from radial_attn.backends import check_backend_name
 from radial_attn.errors import InputError, positive_number, whole_number
-from radial_attn.mask import RadialPattern, check_block_size, resolve_pattern
+from radial_attn.mask import RadialPattern, check_block_size, check_density, resolve_pattern
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Settings:
     block_size: int = 128
     backend: str = "auto"
     compile: bool = False
+    density: float | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
@@ -32,6 +33,8 @@ class Settings:
             checked["dense_layers"] = whole_number("dense_layers", self.dense_layers, minimum=0)
         if self.decay_factor is not None:
             checked["decay_factor"] = positive_number("decay_factor", self.decay_factor)
+        if self.density is not None:
+            checked["density"] = check_density(self.density, self.decay_factor)
         if self.pattern is not None:
             resolve_pattern(self.pattern)
         check_backend_name(self.backend)
@@ -44,6 +47,8 @@ class Settings:
         filled = {name: getattr(defaults, name) for name, value in vars(self).items() if value is None}
         if self.decay_factor is None and self.pattern is not None and self.pattern != defaults.pattern:
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor
+        if self.density is not None or self.decay_factor is not None:  # either one rules out a default for the other
+            filled |= {"density": self.density, "decay_factor": self.decay_factor}
         return replace(self, **filled)
 
     @property

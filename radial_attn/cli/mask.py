@@ -27,6 +27,9 @@ def mask(
     text_tokens: Annotated[int | None, typer.Option(help="Text tokens that join self-attention.")] = None,
     pattern: Annotated[str | None, typer.Option(metavar="wan|hunyuan", help="The mask's shape.")] = None,
     decay_factor: Annotated[float | None, typer.Option(help="Scales the band's width. Smaller is sparser.")] = None,
+    density: Annotated[
+        float | None, typer.Option(help="In place of --decay-factor, the largest share of blocks to keep.")
+    ] = None,
     block_size: Annotated[int, typer.Option(metavar="128|64", help="Tokens along a block's side.")] = 128,
     query: Annotated[
         str | None, typer.Option(metavar="X,Y,FRAME", help="Draw what this pixel sees, in place of the block mask.")
@@ -41,7 +44,7 @@ def mask(
     from radial_attn.cli.checkpoint import read_checkpoint
     from radial_attn.cli.sizes import whole_latent_frames
 
-    settings = Settings(decay_factor=decay_factor, pattern=pattern, block_size=block_size)
+    settings = Settings(decay_factor=decay_factor, pattern=pattern, block_size=block_size, density=density)
     drawing.check_picture_output(output)
     if save is not None:
         check_writable(save)
@@ -69,10 +72,8 @@ def mask(
     layout = grid_layout(grid, settings)
     heading += f"{grid.frames:,} latent frames x {grid.tokens_per_frame:,} tokens"
     heading += f" + {grid.text_tokens:,} text" if grid.text_tokens else ""
-    detail = (
-        f"{settings.pattern} pattern, decay {settings.decay_factor:g}, blocks of {block_size}: "
-        f"density {layout.density:.3f}"
-    )
+    aim = f"decay {settings.decay_factor:g}" if density is None else f"target {density:g}"
+    detail = f"{settings.pattern} pattern, {aim}, blocks of {block_size}: density {layout.density:.3f}"
     if place is None:
         figure = drawing.draw_mask(layout, grid, f"{heading}\n{detail}")
     else:

@@ -93,6 +93,9 @@ class Options:
     decay_factor: Annotated[
         float | None, Option("--decay-factor", "--decay_factor", help="Scales the band's width. Smaller is sparser.")
     ] = None
+    density: Annotated[
+        float | None, Option(help="In place of --decay-factor, the largest share of blocks to keep.")
+    ] = None
     block_size: Annotated[int | None, Option(metavar="128|64", help="Tokens along a block's side. [default: 128]")] = (
         None
     )

@@ -301,7 +301,7 @@ def test_a_checkpointed_backward_uses_the_routes_of_its_own_forward():
     assert distance(gradient(model, sparse_forward_at_another_size), gradient(tiny.wan_transformer())) == 0
 
 
-def test_a_backward_through_sparse_layers_is_right_or_refused():
+def test_a_backward_through_sparse_layers_is_right():
     def gradient(model):
         model(**inputs_for(model)).sample.square().mean().backward()
         return model.blocks[0].attn1.to_q.weight.grad
@@ -310,9 +310,4 @@ def test_a_backward_through_sparse_layers_is_right_or_refused():
         want = gradient(tiny.wan_transformer())
     model = tiny.wan_transformer()
     radial_attn.apply(model, **SPARSE)
-    try:
-        got = gradient(model)
-    except RuntimeError as error:
-        assert "sparse_attention" in str(error)
-    else:
-        assert_same(got, want, 1e-4)
+    assert_same(gradient(model), want, 1e-4)

@@ -5,7 +5,7 @@ import torch
 
 import radial_attn
 from tests import tiny
-from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for
+from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for, masked
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,20 @@ def test_wan_runs_at_real_sizes_and_every_token_sees_its_own_position(size):
     for distance in range(1, min(frames, 2 ** frame.bit_length() // 128)):  # thinning keeps all of these
         assert kept[block[distance * frame :], block[: -distance * frame]].all()
         assert kept[block[: -distance * frame], block[distance * frame :]].all()
+
+
+def test_a_density_target_holds_at_each_size_and_its_floor_is_explained():
+    model, stock = tiny.wan_transformer(), tiny.wan_transformer()
+    handle = radial_attn.apply(model, **SPARSE, density=0.5)
+    for frames in (7, 9):
+        size = {"frames": frames, "rows": 20, "columns": 25}
+        got = forward(model, **size)
+        assert handle.report().density <= 0.5 < radial_attn.radial_layout(frames, 500, block_size=64).density
+        with masked(handle.layout):
+            assert_same(got, forward(stock, **size))
+    radial_attn.apply(model, **SPARSE, density=0.1)
+    with pytest.raises(radial_attn.InputError, match=r"18 frames of 3840 tokens.*the first frame.*lowest is 0\.1"):
+        forward(model, frames=18, rows=48, columns=80)  # 768x1280x69
 
 
 def test_two_sizes_and_two_models_in_one_process():

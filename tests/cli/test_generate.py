@@ -56,9 +56,11 @@ def test_every_setting_of_apply_has_a_flag(cli, monkeypatch):
         "generate --dense-steps 0.5 --dense-last-steps 1 --dense-layers 3 --decay-factor 0.7 --pattern hunyuan "
         "--block-size 64 --backend reference --compile"
     )
-    assert seen == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True)]
+    cli("generate --density 0.3")
+    assert seen == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3)]
     assert isinstance(seen[0].dense_last_steps, int)
-    assert all(getattr(seen[0], field.name) != field.default for field in dataclasses.fields(Settings))
+    for field in dataclasses.fields(Settings):
+        assert any(getattr(settings, field.name) != field.default for settings in seen)
 
 
 def test_the_older_spellings_mean_the_same(cli, monkeypatch):

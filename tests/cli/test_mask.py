@@ -30,6 +30,13 @@ def test_it_draws_and_saves_the_layout(cli, flags, expected):
     assert kept / (kept + skipped) == pytest.approx(layout.density, abs=0.02)
 
 
+def test_a_density_target_is_met_or_its_floor_is_named(cli):
+    assert "target 0.3" in cli("mask --density 0.3 --save layout.safetensors").out
+    assert BlockLayout.load("layout.safetensors") == radial_layout(21, 1560, density=0.3)
+    refused = cli("mask --density 0.05")
+    assert refused.status == 1 and "the lowest is" in refused.err
+
+
 def test_a_model_folder_gives_its_own_preset(cli, saved):
     assert "wan2.2-a14b, 720x1280x81" in cli("mask -o mask.svg --model", saved("wan22")).out
 

@@ -57,6 +57,21 @@ def test_a_backend_in_dense_and_sparse_steps(backend, name):
         assert (report.dense_backend == "stock") == (name == "wan" or backend == "reference")
 
 
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_drives_a_whole_pipeline(backend, name):
+    if reason := BACKENDS[backend].why_not(Problem(torch.device(DEVICE), torch.bfloat16, 128)):
+        pytest.skip(reason)
+    pipe = getattr(tiny, name)(attention_head_dim=128).to(DEVICE)
+    pipe.transformer, *_ = prepared(name)
+    with masked(radial_attn.radial_layout(FRAMES, FRAME, *MODELS[name][1])):
+        sparse = generate(pipe)
+    dense = generate(pipe)
+    handle = radial_attn.apply(pipe, backend=backend, dense_steps=0, dense_layers=0)
+    assert_nearer(generate(pipe), sparse, dense)
+    assert (handle.report().backend, handle.report().sparse_steps) == (backend, 2)
+
+
 OFFLOADS = {
     "model": lambda pipe: pipe.enable_model_cpu_offload(device=DEVICE),
     "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device=DEVICE),

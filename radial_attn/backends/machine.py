@@ -18,6 +18,13 @@ def arch_of(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def default_dtype(device: torch.device) -> torch.dtype:
+    """The precision that the commands use unless they are given one. A GPU must be the current one."""
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
 def why_not_ampere(device: torch.device) -> str | None:
     arch = arch_of(device)
     if arch >= 80:

@@ -18,9 +18,7 @@ class TiledBackend(DifferentiableBackend):
 
     smallest_tile: int
     largest_tile: tuple[int, int]  # queries, keys
-    largest_backward_tiles: tuple[
-        tuple[int, int], tuple[int, int]
-    ]  # for dQ (queries, keys), and dK, dV (keys, queries)
+    largest_backward_tiles: tuple[tuple[int, int], ...]  # for dQ (queries, keys), and for dK and dV (keys, queries)
     max_density: float  # above this, dense attention is as fast
 
     def __init__(self, int8: bool = False) -> None:

@@ -15,12 +15,6 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def default_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
 def describe_system(device: torch.device) -> dict[str, str]:
     facts = {"radial-attn": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:

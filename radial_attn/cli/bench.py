@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
+from radial_attn.backends.machine import default_dtype
 from radial_attn.benchmark.attention import CONTENDERS, SHAPES, Shape, ShapeResult, measure_shape
-from radial_attn.benchmark.system import default_device, default_dtype, describe_system
+from radial_attn.benchmark.system import default_device, describe_system
 from radial_attn.cli.console import say
 from radial_attn.cli.options import Dtype
 from radial_attn.errors import InputError, positive_number, whole_number

@@ -5,8 +5,9 @@ import typer
 
 from radial_attn.attention import sparse_attention
 from radial_attn.backends import BACKENDS, Backend, Problem, choose_backend
+from radial_attn.backends.machine import default_dtype
 from radial_attn.benchmark.accuracy import relative_error
-from radial_attn.benchmark.system import default_device, default_dtype, describe_system
+from radial_attn.benchmark.system import default_device, describe_system
 from radial_attn.errors import one_line
 from radial_attn.mask import radial_layout
 

@@ -34,7 +34,7 @@ def check_flags(options: Options) -> Settings:
         "dense_layers": options.dense_layers,
         "decay_factor": options.decay_factor,
         "density": options.density,
-        "pattern": None if options.pattern in (Pattern.radial, Pattern.dense) else options.pattern.value,
+        "pattern": options.pattern.mask,
         "block_size": Settings.block_size if options.block_size is None else options.block_size,
         "backend": "sage" if options.use_sage_attention else options.backend,
         "compile": options.compile,

@@ -8,10 +8,8 @@ from typing import Any
 from PIL.Image import Image
 
 from radial_attn.adapters.families import FAMILIES
-from radial_attn.adapters.presets import grid_layout
 from radial_attn.adapters.settings import Settings
 from radial_attn.adapters.sharding import cuts_of
-from radial_attn.backends import Problem, choose_backend
 from radial_attn.cli.checkpoint import Checkpoint
 from radial_attn.cli.lora import Lora, find_lora
 from radial_attn.cli.lora_record import LoraRecord
@@ -83,9 +81,7 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
     )
     if ranks.count > 1:
         cuts_of(FAMILIES[preset.transformer_class])
-    block = settings.block_size
-    problem = Problem(placement.device, placement.dtype, preset.config["attention_head_dim"], block, block)
-    choose_backend(settings.backend, problem)
+    placement.check_backend(settings, preset)
 
     frames = whole_latent_frames(options.frames or preset.frames, preset)
     pictures = {name: read_image(path) for name in ("image", "last_image") if (path := getattr(options, name))}
@@ -95,8 +91,7 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
     is_reference = not clip and "VACE" in checkpoint.pipeline_class
     shape = None if source is None or is_reference else (source.height, source.width)
     height, width = picture_size(options.height, options.width, preset, shape)
-    check_size(height, width, frames, preset)
-    grid_layout(preset.grid(height, width, frames), settings)  # refuses a layout too large to hold
+    check_size(height, width, frames, preset, settings)
 
     task = choose_task(checkpoint, options)
     media: dict[str, Any] = {"video": [fill(frame, height, width) for frame in clip]} if clip else {}

@@ -16,6 +16,11 @@ class Pattern(str, Enum):
     wan = "wan"
     hunyuan = "hunyuan"
 
+    @property
+    def mask(self) -> str | None:
+        """The mask that this names, or None for the preset's."""
+        return None if self in (Pattern.radial, Pattern.dense) else self.value
+
 
 class Offload(str, Enum):
     none = "none"

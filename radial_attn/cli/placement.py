@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from radial_attn.adapters.presets import Preset
+from radial_attn.adapters.settings import Settings
+from radial_attn.backends import Problem, choose_backend
+from radial_attn.backends.machine import default_dtype
 from radial_attn.cli.options import Offload, Options
 from radial_attn.cli.ranks import Ranks
 from radial_attn.errors import InputError, one_line
@@ -25,6 +29,12 @@ class Placement:
             self._offload_blocks(pipe)
         else:
             pipe.to(self.device)
+
+    def check_backend(self, settings: Settings, preset: Preset) -> None:
+        """Refuse now a backend that cannot run this model here."""
+        block = settings.block_size
+        problem = Problem(self.device, self.dtype, preset.config["attention_head_dim"], block, block)
+        choose_backend(settings.backend, problem)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -50,12 +60,9 @@ def choose_placement(options: Options, ranks: Ranks) -> Placement:
     offload = Offload.model if options.use_model_offload and options.offload is Offload.none else options.offload
     if offload is not Offload.none and device.type == "cpu":
         raise InputError("offloading moves weights between a GPU and the CPU, and this run has no GPU; leave it out")
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        if not torch.cuda.is_bf16_supported(including_emulation=False):
-            dtype = torch.float16
-    return Placement(device, getattr(torch, options.dtype.value) if options.dtype else dtype, offload)
+    return Placement(device, getattr(torch, options.dtype.value) if options.dtype else default_dtype(device), offload)
 
 
 def _device(name: str | None, ranks: Ranks) -> torch.device:

@@ -3,7 +3,8 @@
 import math
 import warnings
 
-from radial_attn.adapters.presets import Preset
+from radial_attn.adapters.presets import Preset, grid_layout
+from radial_attn.adapters.settings import Settings
 from radial_attn.errors import InputError, whole_number
 from radial_attn.layout import check_tokens
 
@@ -37,7 +38,7 @@ def picture_size(
     return snap(math.sqrt(area * shape)), snap(math.sqrt(area / shape))
 
 
-def check_size(height: int, width: int, frames: int, preset: Preset) -> None:
+def check_size(height: int, width: int, frames: int, preset: Preset, settings: Settings) -> None:
     """Refuse now what the pipeline would refuse, or fail on, after loading."""
     grid = preset.grid(height, width, frames)
     check_tokens(grid.tokens)
@@ -49,6 +50,7 @@ def check_size(height: int, width: int, frames: int, preset: Preset) -> None:
             f"this model has positions for at most {(limit - 1) * preset.vae_stride[0] + 1:,} frames and "
             f"{limit * preset.size_step:,} pixels a side, not {height}x{width}x{frames}; ask for less"
         )
+    grid_layout(grid, settings)  # refuses a layout too large to hold
 
 
 def _has_one_size(preset: Preset) -> bool:

@@ -43,7 +43,13 @@ def test_a_recipe_parses_and_takes_more_flags(parsed, script):
     options = parsed(script)
     check_flags(options)
     preset = BY_CHECKPOINT[options.model]
-    check_size(options.height or preset.height, options.width or preset.width, options.frames or preset.frames, preset)
+    check_size(
+        options.height or preset.height,
+        options.width or preset.width,
+        options.frames or preset.frames,
+        preset,
+        preset.settings,
+    )
     page = (script.parent / "README.md").read_text()
     assert options.model in page and f"{preset.height}x{preset.width}x{preset.frames}" in page
     assert parsed(script, "--prompt", "two words").prompt == "two words"

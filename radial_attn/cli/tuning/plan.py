@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from radial_attn.adapters.presets import grid_layout
 from radial_attn.adapters.settings import Settings
-from radial_attn.backends import Problem, check_differentiable, choose_backend
+from radial_attn.backends import check_differentiable
 from radial_attn.cli import options as generate
 from radial_attn.cli.checkpoint import Checkpoint
 from radial_attn.cli.lora_record import LoraRecord
@@ -90,13 +89,10 @@ def plan_tuning(options: Options, checkpoint: Checkpoint, ranks: Ranks) -> Plan:
 
     settings = _settings(options).filled_from(preset.settings)
     check_differentiable(settings.backend)
-    block = settings.block_size
-    problem = Problem(placement.device, placement.dtype, preset.config["attention_head_dim"], block, block)
-    choose_backend(settings.backend, problem)
+    placement.check_backend(settings, preset)
     frames = whole_latent_frames(options.frames or 2 * preset.frames - 1, preset)
     height, width = picture_size(options.height, options.width, preset, None)
-    check_size(height, width, frames, preset)
-    grid_layout(preset.grid(height, width, frames), settings)  # refuses a layout too large to hold
+    check_size(height, width, frames, preset, settings)
 
     scheduler = checkpoint.scheduler
     shift = options.flow_shift or preset.shift or scheduler.get("flow_shift") or scheduler.get("shift") or 1.0
@@ -116,7 +112,7 @@ def _settings(options: Options) -> Settings:
         dense_last_steps=0,
         dense_layers=options.dense_layers,
         decay_factor=options.decay_factor,
-        pattern=None if options.pattern in (Pattern.radial, Pattern.dense) else options.pattern.value,
+        pattern=options.pattern.mask,
         block_size=options.block_size,
         backend=options.backend,
         compile=options.compile,

@@ -5,10 +5,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from radial_attn.backends import check_backend_name, check_differentiable
-from radial_attn.errors import InputError, positive_number
+from radial_attn.backends import check_backend_name, check_differentiable, check_refinable
+from radial_attn.errors import InputError, positive_number, true_or_false
 from radial_attn.layout import BlockLayout
-from radial_attn.op import sparse_attention_op
+from radial_attn.op import refined_attention_op, sparse_attention_op
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -24,6 +24,8 @@ def sparse_attention(
     scale: float | None = None,
     backend: str = "auto",
     return_lse: Literal[False] = False,
+    *,
+    far_field: bool = False,
 ) -> Tensor: ...
 
 
@@ -38,6 +40,7 @@ def sparse_attention(
     backend: str = "auto",
     *,
     return_lse: Literal[True],
+    far_field: bool = False,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -50,6 +53,8 @@ def sparse_attention(
     scale: float | None = None,
     backend: str = "auto",
     return_lse: bool = False,
+    *,
+    far_field: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over the blocks that `layout` keeps. It is differentiable in `q`, `k` and `v`.
 
@@ -63,6 +68,8 @@ def sparse_attention(
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
         backend: `"auto"` takes the fastest exact backend. A named one runs or raises `BackendError`.
         return_lse: Also return the natural log of each softmax denominator, `[batch, heads, tokens]`.
+        far_field: The skipped blocks also take part, through pools of similar keys. That is closer to dense attention,
+            so it is wrong for a mask that must hide keys. It has no gradients.
 
     Returns:
         A contiguous tensor shaped like `q`. A query that sees no key gets zeros, and a log-sum-exp of `-inf`.
@@ -72,13 +79,41 @@ def sparse_attention(
     _check_layout(layout, q, k)
     if kv_lengths is not None:
         _check_lengths(kv_lengths, q)
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        check_differentiable(backend)
     scale = q.shape[3] ** -0.5 if scale is None else positive_number("scale", scale)
-    out, lse = sparse_attention_op(
-        q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend, return_lse
-    )
+    if true_or_false("far_field", far_field):
+        out, lse = refined_attention(q, k, v, layout, kv_lengths, scale, backend, far_field=True)
+    else:
+        if _needs_gradients(q, k, v):
+            check_differentiable(backend)
+        out, lse = sparse_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, return_lse)
     return (out, lse) if return_lse else out
+
+
+def refined_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: BlockLayout,
+    kv_lengths: Tensor | None,
+    scale: float,
+    backend: str,
+    far_field: bool,
+    choice: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For arguments that are known to fit. With `choice`, head `h` runs the layout's head `choice[h]`."""
+    setting = "far_field" if far_field else "min_recall"
+    check_refinable(backend, setting)
+    if _needs_gradients(q, k, v):
+        raise InputError(f"{setting} has no gradients; train without it, or generate under torch.no_grad()")
+    return refined_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, far_field, choice)
+
+
+def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+
+
+def _arguments(layout: BlockLayout, kv_lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, int, int]:
+    return layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -36,6 +36,19 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def share(name: str, value: Any, of: str) -> float:
+    """Return `value` as a float, or raise unless it is above 0 and at most 1."""
+    if positive_number(name, value) > 1:
+        raise InputError(f"{name} is {of}, at most 1, not {value!r}")
+    return float(value)
+
+
+def true_or_false(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     text = " ".join(str(error).split())

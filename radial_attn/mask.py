@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
 from radial_attn.layout import BlockLayout, ceil_div, check_kept_blocks, check_tokens, expand_runs, offsets
 
 BLOCK_SIZES = (128, 64)
@@ -39,11 +39,9 @@ class RadialPattern:
     thinning_width: int = 128
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sink, bool):
-            raise InputError(f"sink must be True or False, not {self.sink!r}")
+        true_or_false("sink", self.sink)
         positive_number("decay_factor", self.decay_factor)
-        if positive_number("neighbour_window", self.neighbour_window) > 1:
-            raise InputError(f"neighbour_window is a share of a frame, at most 1, not {self.neighbour_window!r}")
+        share("neighbour_window", self.neighbour_window, "a share of a frame")
         if whole_number("thinning_width", self.thinning_width).bit_count() != 1:
             raise InputError(f"thinning_width must be a power of two, not {self.thinning_width!r}")
 
@@ -71,9 +69,7 @@ def check_block_size(block_size: int) -> int:
 def check_density(density: float, decay_factor: float | None) -> float:
     if decay_factor is not None:
         raise InputError("density chooses the decay factor, so give only one of the two")
-    if positive_number("density", density) > 1:
-        raise InputError(f"density is the share of blocks to keep, at most 1, not {density!r}")
-    return float(density)
+    return share("density", density, "the share of blocks to keep")
 
 
 def radial_layout(
@@ -152,7 +148,7 @@ def _fit(grid: _Grid, pattern: RadialPattern, density: float) -> RadialPattern:
         except InputError:  # too large to hold
             return False
 
-    ladder = _ladder(grid, pattern)
+    ladder = ever_sparser(grid.frames, grid.frame, grid.block, pattern)
     if (lowest := _build(grid, ladder[-1]).density) > density:
         raise InputError(
             f"density {density:g} is out of reach for {grid.frames} frames of {grid.frame} tokens: each token keeps "
@@ -162,15 +158,15 @@ def _fit(grid: _Grid, pattern: RadialPattern, density: float) -> RadialPattern:
     return ladder[bisect.bisect_left(ladder, True, key=reaches)]
 
 
-def _ladder(grid: _Grid, pattern: RadialPattern) -> list[RadialPattern]:
+def ever_sparser(frames: int, frame: int, block: int, pattern: RadialPattern) -> list[RadialPattern]:
     """Ever sparser patterns. Bands narrow to a block, then distant frames thin out, then the adjacent frames narrow."""
-    widest = 2 ** grid.frame.bit_length()
-    ladder = [replace(pattern, decay_factor=2.0 * grid.frames)]  # every band spans its frame
-    while widest / 4 * ladder[-1].decay_factor > grid.block:
+    widest = 2 ** frame.bit_length()
+    ladder = [replace(pattern, decay_factor=2.0 * frames)]  # every band spans its frame
+    while widest / 4 * ladder[-1].decay_factor > block:
         ladder.append(replace(ladder[-1], decay_factor=ladder[-1].decay_factor * 0.95))
     while ladder[-1].thinning_width < widest // 2:  # one step more would drop the adjacent frames
         ladder.append(replace(ladder[-1], thinning_width=ladder[-1].thinning_width * 2))
-    while grid.frame * ladder[-1].neighbour_window > grid.block:
+    while frame * ladder[-1].neighbour_window > block:
         ladder.append(replace(ladder[-1], neighbour_window=ladder[-1].neighbour_window * 0.9))
     return ladder
 

@@ -1,11 +1,11 @@
-"""The `radial_attn::sparse_attention` operator and its backward, through which torch's tools see a call.
+"""The `radial_attn::sparse_attention` operator and its kin, through which torch's tools see a call.
 
 Everything that depends on the machine (the choice of backend, its plan, kernel builds) happens inside the operators, so
 a compiled graph holds one opaque node.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from radial_attn.backends import Problem, check_differentiable, choose_backend
 from radial_attn.backends.base import Outcome
-from radial_attn.layout import BlockLayout, ceil_div
-from radial_attn.plans import cached_plan
+from radial_attn.backends.far_field import FarField
+from radial_attn.layout import ceil_div
+from radial_attn.plans import cached_plan, layout_of, working_on
 
 
 @torch.library.custom_op("radial_attn::sparse_attention", mutates_args=())
@@ -60,6 +61,33 @@ def sparse_attention_backward_op(
         return chosen.backward(plan, q, k, v, kv_lengths, scale, Outcome(out, lse, out_grad, lse_grad))
 
 
+@torch.library.custom_op("radial_attn::refined_attention", mutates_args=())
+def refined_attention_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    kv_lengths: Tensor | None,
+    q_block: int,
+    kv_block: int,
+    scale: float,
+    backend: str,
+    far_field: bool,
+    choice: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The same with the far field, or with head `h` on the layout's head `choice[h]`, or both. It has no backward."""
+
+    def plan_far_field() -> FarField | None:
+        return FarField.of(layout_of(indptr, indices, q.shape[1], k.shape[1], q_block, kv_block), q.device)
+
+    with _prepared("plan", q, k, indptr, indices, q_block, kv_block, scale, backend, True) as (chosen, plan):
+        result = chosen.forward(plan if choice is None else chosen.chosen(plan, choice), q, k, v, kv_lengths, scale)
+        if far_field and (far := cached_plan(indices, ("far field", q.device), q.device, plan_far_field)):
+            far.add(q, k, v, kv_lengths, scale, choice, result, use_kernels=chosen.name != "reference")
+    return result
+
+
 @contextmanager
 def _prepared(
     planner: str,
@@ -76,16 +104,11 @@ def _prepared(
     """The backend and the plan from its method `planner`, with `q`'s device current and autocast off."""
     per_head = len(indptr) - 1 > ceil_div(q.shape[1], q_block)
     problem = Problem(q.device, q.dtype, q.shape[3], q_block, kv_block, per_head, return_lse)
-    with ExitStack() as stack:
-        if q.is_cuda:
-            stack.enter_context(torch.cuda.device(q.device))
-        if torch.amp.is_autocast_available(q.device.type):
-            stack.enter_context(torch.autocast(q.device.type, enabled=False))
+    with working_on(q.device):
         chosen = choose_backend(backend, problem)
 
-        def make() -> Any:  # a layout copies its arrays, as `cached_plan` needs
-            heads = q.shape[2] if per_head else None
-            layout = BlockLayout(indptr, indices, q.shape[1], (q_block, kv_block), kv_tokens=k.shape[1], heads=heads)
+        def make() -> Any:
+            layout = layout_of(indptr, indices, q.shape[1], k.shape[1], q_block, kv_block)
             return getattr(chosen, planner)(layout, q, k, scale)
 
         key = chosen.name, planner, problem, q.shape[1], k.shape[1], chosen.plan_key(q, k, scale)
@@ -105,6 +128,9 @@ def _shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @sparse_attention_backward_op.register_fake
 def _gradient_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+refined_attention_op.register_fake(_shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -130,5 +156,5 @@ def _flops(products: int) -> Callable[..., int]:
     return formula
 
 
-register_flop_formula(torch.ops.radial_attn.sparse_attention)(_flops(2))
+register_flop_formula([torch.ops.radial_attn.sparse_attention, torch.ops.radial_attn.refined_attention])(_flops(2))
 register_flop_formula(torch.ops.radial_attn.sparse_attention_backward)(_flops(5))  # as torch counts dense attention's

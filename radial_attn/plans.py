@@ -1,12 +1,15 @@
 """The cache of backends' plans. A plan is made once for a layout and a device, and goes when the layout does."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from radial_attn.layout import BlockLayout, ceil_div
 
 # Keyed by the storage of a layout's `indices`, which the aliases that autograd saves also have.
 _plans = WeakIdKeyDictionary()
@@ -17,6 +20,25 @@ class _Planned:
     plan: Any
     stream: torch.cuda.Stream | None  # where the plan's uploads were queued
     uploaded: Any  # an event after them
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Make `device` current and turn autocast off, as plans and kernels expect."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def layout_of(indptr: Tensor, indices: Tensor, tokens: int, kv_tokens: int, q_block: int, kv_block: int) -> BlockLayout:
+    """The layout whose arrays an operator was given. It holds copies of them, as `cached_plan` needs."""
+    heads = (len(indptr) - 1) // ceil_div(tokens, q_block)
+    return BlockLayout(
+        indptr, indices, tokens, (q_block, kv_block), kv_tokens=kv_tokens, heads=heads if heads > 1 else None
+    )
 
 
 def cached_plan(indices: Tensor, key: Hashable, device: torch.device, make: Callable[[], Any]) -> Any:

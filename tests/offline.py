@@ -2,7 +2,7 @@
 
 Run it in a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8|:backward] ...
+    python -m tests.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8|:backward|:quality] ...
 """
 
 import json
@@ -21,6 +21,7 @@ from radial_attn import BlockLayout
 from radial_attn.backends.base import Outcome
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
+from radial_attn.kernels import block_scores, far_field
 
 
 class AbsentGpu:
@@ -66,7 +67,13 @@ def build(spec):
     x, lse = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype)), torch.zeros(1, 2, 256)
 
     def launch():
-        if "backward" in more:
+        if "quality" in more:
+            pool_of, counts = torch.zeros(1, 2, 256, dtype=torch.int32), torch.zeros(1, 2, 256 // block, 256)
+            far_field.nearest(x, x, lse, arch)
+            far_field.means((x,), pool_of, pool_of.long())
+            far_field.extend(x, x, x, counts, x, lse, block, 1.0, arch)
+            block_scores.block_scores(x, x, pool_of[0, 0], block, 1.0, arch)
+        elif "backward" in more:
             backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
         else:
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)

@@ -58,3 +58,26 @@ def block_mask(frames, frame_tokens, text, pattern, block, text_first=False):
     text_blocks = slice(math.ceil(text / block)) if text_first else slice(frames * frame_tokens // block, None)
     mask[text_blocks] = mask[:, text_blocks] = True
     return torch.from_numpy(mask)
+
+
+def far_field(q, k, v, layout, seeds, kv_lengths=None, scale=None):
+    """Dense attention in float64, in which each key that a query skips is replaced by the means of its pool.
+
+    `seeds` holds the seed tokens of each batch item.
+    """
+    outs, lses, kept = [], [], layout.to_token_mask().to(q.device)
+    kept = kept.expand(q.shape[2], *kept.shape[-2:])
+    for item in range(len(q)):
+        length = k.shape[1] if kv_lengths is None else int(kv_lengths[item])
+        pooled = ~kept[..., :length].flatten(0, 1).all(0)
+        for head in range(q.shape[2]):
+            query = q[item, :, head].double() * (scale or q.shape[3] ** -0.5)
+            key, value = (t[item, :, head // (q.shape[2] // k.shape[2])].double() for t in (k, v))
+            pool = (key[:length, None] - key[seeds[item]]).norm(dim=-1).argmin(1)
+            key, value, near = key[:length], value[:length], kept[head, :, :length]
+            fellows = ((pool[:, None] == pool) & pooled).double()
+            mean_key, mean_value = (fellows @ t / fellows.sum(1, keepdim=True).clamp(min=1) for t in (key, value))
+            scores = torch.where(near, query @ key.T, query @ mean_key.T)
+            outs.append((scores.softmax(1) * near) @ value + (scores.softmax(1) * ~near) @ mean_value)
+            lses.append(scores.logsumexp(1))
+    return torch.stack(outs).unflatten(0, (len(q), -1)).transpose(1, 2), torch.stack(lses).unflatten(0, (len(q), -1))

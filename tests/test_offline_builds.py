@@ -26,6 +26,7 @@ def build(*specs):
 
 def test_the_portable_kernel_fits_every_architecture():
     variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
+    variants += ("bfloat16:128:128:quality",)
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for arch in SHARED_KIB for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[int(spec.split(":")[1])] * 1024, spec
 

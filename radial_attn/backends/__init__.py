@@ -2,7 +2,7 @@
 
 import warnings
 
-from radial_attn.backends.base import Backend, DifferentiableBackend, Problem
+from radial_attn.backends.base import Backend, DifferentiableBackend, Problem, RefinableBackend
 from radial_attn.backends.flashinfer import FlashInfer
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.int8 import Int8
@@ -18,6 +18,7 @@ __all__ = [
     "Problem",
     "check_backend_name",
     "check_differentiable",
+    "check_refinable",
     "choose_backend",
 ]
 
@@ -38,6 +39,12 @@ def check_differentiable(name: str) -> None:
         raise BackendError(
             f"backend {name!r} has no gradients; train with backend='auto', or generate under torch.no_grad()"
         )
+
+
+def check_refinable(name: str, setting: str) -> None:
+    if name != "auto" and not isinstance(BACKENDS[name], RefinableBackend):
+        able = [other for other, backend in BACKENDS.items() if isinstance(backend, RefinableBackend)]
+        raise BackendError(f"backend {name!r} does not take {setting}; use auto, {', '.join(able)}, or leave it out")
 
 
 def choose_backend(name: str, problem: Problem) -> Backend:

@@ -75,7 +75,15 @@ class Backend(ABC):
         """A contiguous output shaped like `q`, and the log-sum-exp `[batch, heads, tokens]` if the backend has one."""
 
 
-class DifferentiableBackend(Backend):
+class RefinableBackend(Backend):
+    """One of our own. It always gives a log-sum-exp, for the far field to extend, and its heads can choose a layout."""
+
+    @abstractmethod
+    def chosen(self, plan: Any, choice: Tensor) -> Any:
+        """The plan with which head `h` runs the head `choice[h]` of the planned layout. `choice` is on the device."""
+
+
+class DifferentiableBackend(RefinableBackend):
     @abstractmethod
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> Any:
         """Like `plan`. It is apart so that generation does not pay for it."""

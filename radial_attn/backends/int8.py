@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.base import Problem, RefinableBackend
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.backends.tiled import TiledBackend
@@ -13,7 +13,7 @@ from radial_attn.kernels.launch import Tiles
 from radial_attn.layout import BlockLayout
 
 
-class Int8(Backend):
+class Int8(RefinableBackend):
     name = "int8"
     exact = False
     runs_dense_steps = True
@@ -33,6 +33,9 @@ class Int8(Backend):
     def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[TiledBackend, Tiles]:
         kernel = self._kernel(Problem.of(q, layout))
         return kernel, kernel.plan(layout, q, k, scale)
+
+    def chosen(self, plan: tuple[TiledBackend, Tiles], choice: Tensor) -> tuple[TiledBackend, Tiles]:
+        return plan[0], plan[1].chosen(choice)
 
     def forward(
         self,

@@ -1,8 +1,9 @@
 """Plain torch, on any device and dtype: one block row at a time, over its kept keys only."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,16 +19,18 @@ _ROWS_AT_ONCE = 128  # bounds the score buffer, whatever the layout's block size
 class _Plan:
     layout: BlockLayout
     indices: Tensor  # on the device
+    choice: list[int] | None = None  # for each query head, the layout's head that it runs
 
     def pieces(self, group: int) -> Iterator["_Piece"]:
         layout = self.layout
         bounds, columns = layout.indptr.tolist(), layout.indices
         within = torch.arange(min(layout.kv_block, layout.kv_tokens), device=self.indices.device)
-        for entry in range(len(bounds) - 1):
+        choice = self.choice or range(layout.heads or 1)
+        for (head, chosen), row in itertools.product(enumerate(choice), range(layout.rows)):
+            entry = chosen * layout.rows + row
             start, end = bounds[entry : entry + 2]
             if start == end:
                 continue
-            head, row = divmod(entry, layout.rows)
             q_heads = kv_heads = slice(None)
             if layout.heads is not None:
                 q_heads, kv_heads = slice(head, head + 1), slice(head // group, head // group + 1)
@@ -94,6 +97,9 @@ class Reference(DifferentiableBackend):
 
     def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> _Plan:
         return _Plan(layout, upload(layout.indices, q.device))
+
+    def chosen(self, plan: _Plan, choice: Tensor) -> _Plan:
+        return plan if plan.layout.heads is None else replace(plan, choice=choice.tolist())
 
     def forward(
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float

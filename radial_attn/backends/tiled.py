@@ -51,6 +51,9 @@ class TiledBackend(DifferentiableBackend):
     def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> Tiles:
         return _tiles(layout, self.largest_tile, q.device)
 
+    def chosen(self, plan: Tiles, choice: Tensor) -> Tiles:
+        return plan.chosen(choice)
+
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, Tiles]:
         by_query, by_key = self.largest_backward_tiles
         return _tiles(layout, by_query, q.device), _tiles(layout.transpose(), by_key, q.device)
@@ -72,4 +75,4 @@ def _start_order(layout: BlockLayout) -> Tensor:
     """
     lengths = layout.indptr.diff().view(-1, layout.rows)
     usual = lengths <= 1.5 * lengths.median(1, keepdim=True).values
-    return usual.int().argsort(dim=1, stable=True).int()
+    return usual.int().argsort(dim=1, stable=True).int().contiguous()

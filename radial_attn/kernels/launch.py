@@ -20,6 +20,15 @@ class Tiles(NamedTuple):
     def rows(self) -> int:
         return self.order.shape[1]
 
+    def chosen(self, choice: Tensor) -> "Tiles":
+        """The tiles with which head `h` runs this layout's head `choice[h]`. They share `indices`.
+
+        The chosen heads' rows no longer adjoin, so each head keeps its own last offset, and `order` is padded to match.
+        """
+        indptr = self.indptr.unfold(0, self.rows + 1, self.rows)[choice].flatten()
+        order = torch.nn.functional.pad(self.order[choice], (0, 1)).contiguous()[:, :-1]
+        return self._replace(indptr=indptr, order=order, per_head=True)
+
     def arguments(self, q: Tensor, k: Tensor, kv_lengths: Tensor | None) -> dict[str, Tensor | int]:
         """The kernel arguments that say which keys each program reads."""
         # One compiled kernel serves calls with and without lengths, so the pointer is always a real one.
@@ -31,7 +40,7 @@ class Tiles(NamedTuple):
             "kv_lengths": lengths,
             "has_lengths": int(kv_lengths is not None),
             "rows": self.rows,
-            "head_rows": self.rows if self.per_head else 0,
+            "head_rows": self.order.stride(0) if self.per_head else 0,
             "heads": q.shape[2],
             "group": q.shape[2] // k.shape[2],
             "q_tokens": q.shape[1],
@@ -45,6 +54,18 @@ SIZE_ARGUMENTS = ("has_lengths", "rows", "head_rows", "heads", "group", "q_token
 
 def clamp_lengths(kv_lengths: Tensor, kv_tokens: int) -> Tensor:
     return kv_lengths.long().clamp(0, kv_tokens).int()
+
+
+def key_counts(kv_lengths: Tensor | None, k: Tensor) -> Tensor:
+    """Each item's valid keys, as int32, whether or not lengths were given."""
+    if kv_lengths is None:
+        return k.new_full(k.shape[:1], k.shape[1], dtype=torch.int32)
+    return clamp_lengths(kv_lengths, k.shape[1])
+
+
+def tile_width(dim: int) -> int:
+    """The width of the portable kernels' tiles for a head size."""
+    return max(32, 1 << (dim - 1).bit_length())
 
 
 def new_lse(q: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma
-from radial_attn.kernels.portable_tiles import Plane, can_use_tma, load_tile, source, store_tile
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma, tile_width
+from radial_attn.kernels.portable_tiles import Plane, can_use_tma, load_tile, source, store_tile, warps_for
 from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
 from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
 
@@ -146,7 +146,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89."""
     batch, _, heads, dim = q.shape
-    padded_dim = max(32, triton.next_power_of_2(dim))
+    padded_dim = tile_width(dim)
     if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
         # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
         q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
@@ -170,7 +170,7 @@ def attention(
         PADDED_DIM=padded_dim,
         TMA=use_tma,
         enable_fp_fusion=True,
-        num_warps=4 if arch // 10 in (9, 10) or tiles.height < 128 else 8,  # as few as fit without spilling
+        num_warps=warps_for(arch, tiles.height),
         num_stages=2,
     )
     return out, lse

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, tile_width
 from radial_attn.kernels.portable_tiles import Plane, can_use_tma, load_tile, source, store_tile
 from radial_attn.kernels.rows import LOG2_E, read_row, valid_keys
 from radial_attn.kernels.softmax_terms import terms_of
@@ -143,7 +143,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`by_key` is the transpose of `by_query`, with tiles of the same size."""
     batch, _, heads, dim = q.shape
-    queries, keys, padded_dim = by_query.height, by_query.width, max(32, triton.next_power_of_2(dim))
+    queries, keys, padded_dim = by_query.height, by_query.width, tile_width(dim)
     use_tma = can_use_tma(arch, q, k, v, out_grad)
     inputs = (q, queries), (k, keys), (v, keys), (out_grad, queries)
     sources = [source(tensor, tokens, padded_dim, use_tma) for tensor, tokens in inputs]

@@ -14,6 +14,11 @@ def can_use_tma(arch: int, *tensors: Tensor) -> bool:
     return arch >= 90 and all(map(suits_tma, tensors))
 
 
+def warps_for(arch: int, height: int) -> int:
+    """As few as hold a tile of `height` rows without spilling."""
+    return 4 if arch // 10 in (9, 10) or height < 128 else 8
+
+
 def source(tensor: Tensor, tokens: int, padded_dim: int, use_tma: bool) -> Any:
     """The kernel argument from which `load_tile` reads tiles of `tokens` x `padded_dim`."""
     if use_tma:

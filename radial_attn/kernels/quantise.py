@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.launch import clamp_lengths
+from radial_attn.kernels.launch import key_counts
 
 _MEAN_SAMPLES = 512
 
@@ -68,11 +68,7 @@ def _quantise(
 
 def quantise_keys(k: Tensor, kv_lengths: Tensor | None, tile: int, padded_dim: int) -> Int8Keys:
     batch, tokens, heads, dim = k.shape
-    if kv_lengths is None:
-        lengths = k.new_full((batch,), tokens, dtype=torch.int32)
-    else:
-        lengths = clamp_lengths(kv_lengths, tokens)
-    tiles = triton.cdiv(tokens, tile)
+    lengths, tiles = key_counts(kv_lengths, k), triton.cdiv(tokens, tile)
     mean = torch.nn.functional.pad(_sampled_mean(k, lengths), (0, padded_dim - dim)).contiguous()
     keys = k.new_empty((batch, heads, tiles * tile, padded_dim), dtype=torch.int8)
     scales = k.new_empty((batch, heads, tiles), dtype=torch.float32)

@@ -1,11 +1,13 @@
 """Writing files so that a failure never damages what is already there."""
 
+import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from radial_attn.errors import InputError
 
@@ -31,6 +33,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, version: int, record: dict[str, Any]) -> None:
+    text = json.dumps({"version": version, **record}, indent=2, ensure_ascii=False)
+    try:
+        with replacing(path) as draft:
+            draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
 
 
 def _reserve_draft(path: str | os.PathLike[str]) -> tuple[Path, Path]:

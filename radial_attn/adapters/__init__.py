@@ -2,6 +2,7 @@
 
 from radial_attn.adapters.family import Family, TokenGrid
 from radial_attn.adapters.handle import Handle, apply, parallelize
+from radial_attn.adapters.recall_map import RecallMap
 from radial_attn.adapters.report import Report
 
-__all__ = ["Family", "Handle", "Report", "TokenGrid", "apply", "parallelize"]
+__all__ = ["Family", "Handle", "RecallMap", "Report", "TokenGrid", "apply", "parallelize"]

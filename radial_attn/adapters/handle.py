@@ -1,6 +1,8 @@
 """`apply`, `parallelize` and the `Handle` that they return."""
 
+import os
 import weakref
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -24,16 +26,33 @@ class Handle:
 
     def __init__(self, patches: list[Patch]) -> None:
         self._patches = [weakref.ref(patch) for patch in patches]  # a kept handle must not keep the weights
-        self._run = patches[0].run
+        self._run, self._heads = patches[0].run, _heads(patches)
 
     @property
     def layout(self) -> BlockLayout | None:
-        """The radial layout for the size of the latest forward; None before the first."""
+        """The radial layout for the size of the latest forward; None before the first.
+
+        Under `min_recall`, its heads are the masks among which the model's heads choose.
+        """
         return self._run.layout
 
     def report(self) -> Report:
         """What ran since the latest pipeline call, or hand-written loop, began."""
-        return self._run.report
+        meter = self._run.meter
+        return replace(self._run.report, recall=meter.recall_map()) if meter else self._run.report
+
+    def save_calibration(self, path: str | os.PathLike[str]) -> None:
+        """Save what `min_recall` measured in the latest run, for `apply(..., calibration=path)` with any budget."""
+        run = self._run
+        calibration = run.meter.calibration(run.total) if run.meter else None
+        if calibration is None:
+            raise InputError(
+                "nothing was measured, so there is no calibration; run the model with min_recall first, "
+                "at a size where report() shows sparse calls"
+            )
+        if any(table.shape[1] != self._heads[name] for name, table in calibration.recall.items()):
+            raise InputError("this rank measured only its share of the heads; calibrate in one process")
+        calibration.save(path)
 
     def set_step(self, i: int, total: int) -> None:
         """Say that the coming forwards belong to step `i`, from 0, of `total`. Pipelines need no such call."""
@@ -73,6 +92,10 @@ def apply(
     block_size: int = 128,
     backend: str = "auto",
     compile: bool = False,
+    far_field: bool = False,
+    measure: bool = False,
+    min_recall: float | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     family: Family | None = None,
 ) -> Handle:
     """Make a diffusers video model's self-attention radial, in place. A second call replaces the first.
@@ -91,11 +114,16 @@ def apply(
         backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
             always runs, or raises `BackendError`.
         compile: Also compile the transformer's repeated blocks with `torch.compile`.
+        far_field: The skipped blocks also take part, through pools of similar keys.
+        measure: Put each layer's and head's recall, the share of attention's weight that the mask keeps, in the report.
+        min_recall: In place of `decay_factor`, give each head in each call the sparsest mask with this recall.
+        calibration: A file from `Handle.save_calibration`, which `min_recall` follows in place of measuring.
         family: Describes a transformer that is not built in.
     """
     settings = Settings(
-        dense_steps, dense_last_steps, dense_layers, decay_factor, pattern, block_size, backend, compile, density
-    )
+        dense_steps, dense_last_steps, dense_layers, decay_factor, pattern, block_size, backend, compile, density,
+        far_field, measure, min_recall, calibration,
+    )  # fmt: skip
     if family is not None and not isinstance(family, Family):
         raise InputError(f"family must be a radial_attn.Family, not {family!r}")
     transformers = _transformers(pipe)
@@ -106,7 +134,15 @@ def apply(
         run = Run(preset.name, settings.filled_from(preset.settings))
     else:
         run = Run(family.name, settings.filled_from(CAUTIOUS))
-    patches = [Patch(model, family or FAMILIES[_known_class(model)], run) for model in transformers]
+    patches = [
+        Patch(model, family or FAMILIES[_known_class(model)], run, prefix)
+        for model, prefix in zip(transformers, ("", "transformer_2."), strict=False)
+    ]
+    if run.calibration is not None:
+        sparse = [
+            site.name for patch in patches for site in patch.sites if site.depth >= (run.settings.dense_layers or 0)
+        ]
+        run.calibration.check_model(_heads(patches), sparse)
     for patch in patches:
         if (earlier := patch_of(patch.transformer)) and earlier.sharding:
             cuts_of(patch.family)
@@ -146,6 +182,10 @@ def parallelize(pipe: Any, group: Any = None) -> Handle:
     for patch in patches:
         patch.shard(group)
     return Handle(patches)
+
+
+def _heads(patches: list[Patch]) -> dict[str, int]:
+    return {site.name: patch.heads for patch in patches for site in patch.sites}
 
 
 def _transformers(pipe: Any) -> list[Any]:

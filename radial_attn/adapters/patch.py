@@ -19,6 +19,7 @@ from radial_attn.adapters.route import STOCK, Layer, attention_dtype
 from radial_attn.adapters.run import Run
 from radial_attn.adapters.sharding import Sharding
 from radial_attn.backends import Problem
+from radial_attn.backends.upload import upload
 from radial_attn.errors import InputError
 
 
@@ -27,6 +28,7 @@ class _Site:
     """One self-attention module, and its place in the stack."""
 
     attention: Any
+    name: str
     depth: int
     layer: Layer
 
@@ -48,11 +50,12 @@ class _Forward:
 class Patch:
     """Making one checks the model and changes nothing; `install` does the rest."""
 
-    def __init__(self, transformer: Any, family: Family, run: Run) -> None:
+    def __init__(self, transformer: Any, family: Family, run: Run, prefix: str = "") -> None:
+        """`prefix` goes before the layers' names, to tell them from those of another transformer."""
         self.transformer, self.family, self.run = transformer, family, run
         self.pipes: weakref.WeakSet[Any] = weakref.WeakSet()  # those whose progress bar is watched for this model
         self.sharding: Sharding | None = None
-        self.sites = [*self._find(family.attention), *self._find(family.side_attention)]
+        self.sites = [*self._find(family.attention, prefix), *self._find(family.side_attention, prefix)]
         self.blocks = [
             block
             for path in (*family.attention, *family.side_attention)
@@ -63,7 +66,7 @@ class Patch:
                 f"{type(transformer).__name__} has no attention modules with a processor at "
                 f"{', '.join(family.attention)}; correct the family's paths"
             )
-        self._heads, self._head_dim = _head_shape(transformer, self.sites[0].attention)
+        self.heads, self._head_dim = _head_shape(transformer, self.sites[0].attention)
         self._planned: tuple[Any, Plan] | None = None
         self._forward: _Forward | None = None
         self._hooks: list[Any] = []
@@ -74,9 +77,10 @@ class Patch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, pipes=weakref.WeakSet())
 
-    def _find(self, paths: tuple[str, ...]) -> list[_Site]:
+    def _find(self, paths: tuple[str, ...], prefix: str) -> list[_Site]:
         modules = [module for path in paths for module in find_modules(self.transformer, path)]
-        return [_Site(module, depth, Layer()) for depth, module in enumerate(modules)]
+        names = {module: name for name, module in self.transformer.named_modules()}
+        return [_Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
 
     def install(self) -> None:
         for site in self.sites:
@@ -125,13 +129,14 @@ class Patch:
         elif not dense_step and all(site.depth < dense_layers for site in self.sites):
             run.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
-        call_flops = 4 * len(latents) * self._heads * self._head_dim * plan.grid.tokens**2
+        call_flops = 4 * len(latents) * self.heads * self._head_dim * plan.grid.tokens**2
         self._forward = _Forward(threading.get_ident(), plan, call_flops)
         for site in self.sites:
             if dense_step or site.depth < dense_layers:
                 site.layer.start(plan.dense_route(uses_native_backend(site.attention.processor), gradients))
             else:
-                site.layer.start(plan.sparse)
+                choice = run.calibrated_choice(site.name)
+                site.layer.start(plan.sparse, None if choice is None else upload(choice, plan.device))
         if gradients:
             RouteKeeper.install(transformer)
         if run.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
@@ -158,18 +163,21 @@ class Patch:
             )
 
     def _count(self, forward: _Forward) -> None:
-        sparse, dense, bypassed = 0, [], []
+        plan, sparse, dense, bypassed = forward.plan, [], [], []
         for site in self.sites:
             layer, route = site.layer, site.layer.route or STOCK
             if not layer.called:  # if it is still patched, a step cache skipped it
                 bypassed += [] if site.patched else [site]
             elif not layer.intercepted and (route.layout is not None or route.shards is not None):
                 bypassed.append(site)
-            elif route.layout is forward.plan.layout:
-                sparse += 1
             else:
-                dense.append("stock" if route.layout is None else route.backend)
-        self.run.count(forward.plan, sparse, dense, len(bypassed), forward.call_flops)
+                is_sparse = route.layout is plan.layout
+                density = self.run.note_call(plan, site.name, [recall.cpu() for recall in layer.recalls], is_sparse)
+                if is_sparse:
+                    sparse.append(density)
+                else:
+                    dense.append("stock" if route.layout is None else route.backend)
+        self.run.count(plan, sparse, dense, len(bypassed), forward.call_flops)
         if bypassed:
             processor = type(bypassed[0].attention.processor).__name__
             if bypassed[0].patched:
@@ -194,7 +202,10 @@ class Patch:
         key = grid, problem, None if self.sharding is None else self.sharding.start(grid, inputs, device)
         planned = self._planned
         if planned is None or planned[0] != key:
-            self._planned = planned = key, make_plan(*key, self.family.text_padding, self.run.settings)
+            self._planned = planned = (
+                key,
+                make_plan(*key, self.family.text_padding, self.run.settings, self.run.calibration),
+            )
         return planned[1]
 
     def _follow_fusing(self) -> None:
@@ -214,6 +225,10 @@ class Patch:
             raise InputError("radial_attn.parallelize and enable_parallelism both share out the tokens; use only one")
         if context is not None and context.ring_degree > 1:
             raise InputError("radial attention does not run under ring attention; set only ulysses_degree")
+        if self.run.calibration is not None:
+            raise InputError("a calibration does not serve sequence parallelism; leave it out, and min_recall measures")
+        if self.run.settings.measure:
+            self.run.warn("under sequence parallelism, each rank's recall covers its own share of the heads")
         if gradients:
             raise InputError("sequence parallelism has no gradients with radial attention; use torch.no_grad()")
         hooks = getattr(getattr(self.blocks[0], "_diffusers_hook", None), "hooks", {})

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from radial_attn.adapters.family import TokenGrid
+from radial_attn.adapters.recall_map import RecallMap
 from radial_attn.adapters.settings import Settings
 
 REPORT_VERSION = 1
@@ -19,13 +20,14 @@ class Report:
         backend: What ran the sparse calls; None if there were none.
         dense_backend: What ran the dense calls: a backend's name, or `"stock"`. None if there were none.
         grid: The tokens of the latest forward.
-        density: The share of blocks that its layout keeps.
+        density: The share of blocks that its layout keeps; under `min_recall`, the mean over the sparse calls.
         steps: Denoising steps that were run, as far as they are known.
         sparse_steps: Those of them in which any call was sparse.
         bypassed_calls: Calls that another tool took away from the patch. They are in neither of the other counts.
         dense_flops: What all the calls would have cost with dense attention.
         saved_flops: The part of that which was skipped.
         notes: Why attention ran dense where sparse might be expected, and other warnings.
+        recall: What `measure` or `min_recall` found in the sparse calls.
     """
 
     model: str
@@ -42,6 +44,7 @@ class Report:
     dense_flops: int = 0
     saved_flops: int = 0
     notes: tuple[str, ...] = ()
+    recall: RecallMap | None = None
 
     @property
     def calls(self) -> int:
@@ -62,7 +65,8 @@ class Report:
             text = f" + {self.grid.text_tokens:,} text" if self.grid.text_tokens else ""
             rows.append(("tokens", f"{self.grid.frames} frames x {self.grid.tokens_per_frame:,}{text}"))
         if self.sparse_calls:
-            rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}"))
+            far = ", with the far field" if self.settings.far_field else ""
+            rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}{far}"))
         if self.dense_calls:
             rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))
         if self.bypassed_calls:
@@ -71,6 +75,9 @@ class Report:
             rows.append(("steps", f"{self.sparse_steps} of {self.steps} sparse"))
         if self.calls:
             rows.append(("saved", f"{self.saved_share:.0%} of self-attention's FLOPs"))
+        if self.recall is not None:
+            rows.append(("recall", self.recall.summary()))
+            rows += [("", line) for line in str(self.recall).splitlines() if self.settings.measure]
         rows += [("note", note) for note in self.notes]
         summary = f"{self.sparse_calls:,} of {self.calls:,} calls ran sparse" if self.calls else "nothing has run"
         return "\n".join([f"Radial attention on {self.model}: {summary}", *(f"  {k:<9}{v}" for k, v in rows)])

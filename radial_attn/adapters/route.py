@@ -1,7 +1,7 @@
 """What one self-attention layer does in one forward, and the redirection of its attention call.
 
-torch.compile traces this code. It reads a `Route`, which holds no step or layer number, and it only ever writes to a
-`Layer`: a value that is not read needs no guard, so the record is kept without a recompile.
+torch.compile traces this code. It reads a `Route`, which holds no step or layer number, and from a `Layer` only what
+looks the same in every forward. A value that is just written needs no guard, so the record is kept without a recompile.
 """
 
 from collections.abc import Callable
@@ -13,10 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from radial_attn.attention import sparse_attention
+from radial_attn.attention import refined_attention, sparse_attention
 from radial_attn.errors import InputError
 from radial_attn.layout import BlockLayout
 from radial_attn.parallel import Shards
+from radial_attn.recall import sampled_recall, sparsest_meeting
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a call measures before it attends: the recall of `layout` over the video tokens `range(*video)`."""
+
+    layout: BlockLayout
+    video: tuple[int, int]
+    backend: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Route:
         intercepts: False leaves the stock processor wholly alone.
         tokens: The length of the whole sequence.
         layout: What `backend` computes. With None, the call is checked and then given to torch.
+        min_recall: If given, `layout` is a ladder, and each head runs the rung that its `Layer` or the probe chooses.
     """
 
     intercepts: bool = True
@@ -36,6 +47,9 @@ class Route:
     layout: BlockLayout | None = None
     backend: str = "auto"
     shards: Shards | None = None
+    far_field: bool = False
+    probe: Probe | None = None
+    min_recall: float | None = None
 
 
 STOCK = Route(intercepts=False)
@@ -47,8 +61,10 @@ class Layer:
     def __init__(self) -> None:
         self.start(None)
 
-    def start(self, route: Route | None) -> None:
+    def start(self, route: Route | None, choice: Tensor | None = None) -> None:
         self.route = route  # None between forwards
+        self.choice = choice  # each head's rung, if a calibration has chosen it
+        self.recalls: tuple[Tensor, ...] = ()  # the probe's results: one, or one a sample
         self.called = False
         self.intercepted = False
         self.mask_is_padding: Tensor | None = None  # stays on the device until the forward ends
@@ -94,15 +110,28 @@ class Redirect(TorchFunctionMode):
         kv_lengths = self._lengths(attn_mask, query)
         self.layer.intercepted = True
 
+        factor = query.shape[3] ** -0.5 if scale is None else scale
+
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            choice = self._measure_and_choose(q, k, kv_lengths, factor)
             if route.layout is None:
                 return stock(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-            return _padded_attention(q, k, v, route.layout, kv_lengths, scale, route.backend)
+            return _padded_attention(q, k, v, route, route.layout, kv_lengths, factor, choice)
 
-        if route.layout is None and route.shards is None:
+        if route.layout is None and route.shards is None and route.probe is None:
             return stock(query, key, value)
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
         return (attend(q, k, v) if route.shards is None else route.shards.attend(attend, q, k, v)).transpose(1, 2)
+
+    def _measure_and_choose(self, q: Tensor, k: Tensor, kv_lengths: Tensor | None, scale: float) -> Tensor | None:
+        """Each head's rung, under a budget. It is chosen on the device, so the host does not wait."""
+        layer, probe, budget = self.layer, self.route.probe, self.route.min_recall
+        if probe is not None:
+            recall = sampled_recall(q, k, probe.layout, probe.video, kv_lengths, scale, probe.backend)
+            layer.recalls = (*layer.recalls, recall)
+        if budget is None:
+            return None
+        return sparsest_meeting(recall, budget) if layer.choice is None else layer.choice.to(q.device)
 
     def _lengths(self, mask: Tensor | None, query: Tensor) -> Tensor | None:
         """Each sample's count of keys. Whether the mask was only padding is read once, when the forward ends."""
@@ -144,13 +173,23 @@ def _check_call(route: Route, query: Tensor, dropout_p: float, is_causal: bool) 
 
 
 def _padded_attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout, kv_lengths: Tensor | None, scale: float | None, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    route: Route,
+    layout: BlockLayout,
+    kv_lengths: Tensor | None,
+    scale: float,
+    choice: Tensor | None,
 ) -> Tensor:
     """`sparse_attention`, also for a sequence whose text was trimmed: one layout then serves every prompt."""
     tokens = q.shape[1]
-    if tokens == layout.q_tokens:
-        return sparse_attention(q, k, v, layout, kv_lengths, scale, backend)
-    q, k, v = (F.pad(t, (0, 0, 0, 0, 0, layout.q_tokens - tokens)) for t in (q, k, v))
-    if kv_lengths is None:
-        kv_lengths = torch.full(q.shape[:1], tokens, dtype=torch.int32, device=q.device)
-    return sparse_attention(q, k, v, layout, kv_lengths, scale, backend)[:, :tokens]
+    if tokens != layout.q_tokens:
+        q, k, v = (F.pad(t, (0, 0, 0, 0, 0, layout.q_tokens - tokens)) for t in (q, k, v))
+        if kv_lengths is None:
+            kv_lengths = torch.full(q.shape[:1], tokens, dtype=torch.int32, device=q.device)
+    if choice is None:
+        out = sparse_attention(q, k, v, layout, kv_lengths, scale, route.backend, far_field=route.far_field)
+    else:
+        out = refined_attention(q, k, v, layout, kv_lengths, scale, route.backend, route.far_field, choice)[0]
+    return out if tokens == layout.q_tokens else out[:, :tokens]

@@ -1,18 +1,29 @@
 """`Run`: the denoising step and the running report, which the transformers of one pipeline share."""
 
+import math
 import warnings
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
+from radial_attn.adapters.calibration import Calibration
+from radial_attn.adapters.meter import Meter
 from radial_attn.adapters.plan import Plan
 from radial_attn.adapters.report import Report
 from radial_attn.adapters.settings import Settings
 from radial_attn.layout import BlockLayout
+from radial_attn.recall import sparsest_meeting
+
+_NEARLY_DENSE = 0.9
 
 
 class Run:
     def __init__(self, model: str, settings: Settings) -> None:
         self.settings = settings
         self.report = Report(model, settings)
+        self.calibration = None if settings.calibration is None else Calibration.load(settings.calibration)
+        self.meter: Meter | None = None
         self.layout: BlockLayout | None = None
         self.step: int | None = None
         self.total = 0
@@ -21,6 +32,7 @@ class Run:
 
     def begin(self, total: int, driver: object = None) -> None:
         self.report = Report(self.report.model, self.settings)
+        self.meter = None
         self.step, self.total, self.driver, self._sparse_by_step = 0, total, driver, {}
 
     def end(self) -> None:
@@ -48,8 +60,42 @@ class Run:
             self.report = replace(self.report, notes=(*self.report.notes, note))
             warnings.warn(f"radial_attn: {note}", stacklevel=2)
 
-    def count(self, plan: Plan, sparse: int, dense: list[str], bypassed: int, call_flops: int) -> None:
-        """Add one forward: its sparse calls, the backend of each dense call, and one call's dense cost."""
+    def calibrated_choice(self, layer: str) -> Tensor | None:
+        """Each head's rung at this step, if a calibration is in use."""
+        if self.calibration is None or self.settings.min_recall is None:
+            return None
+        return sparsest_meeting(self.calibration.recall_at(layer, self.step, self.total), self.settings.min_recall)
+
+    def note_call(self, plan: Plan, layer: str, recalls: list[Tensor], sparse: bool) -> float:
+        """Record what one call measured, given on the CPU. Returns the density that it has if it is `sparse`."""
+        rungs = plan.ladder.densities if plan.ladder else (plan.layout.density,)
+        densities = torch.tensor(rungs, dtype=torch.float64, device="cpu")
+        fixed = self.calibrated_choice(layer) if sparse else None
+        choices = [] if fixed is None else [fixed]
+        for recall in recalls:
+            if not recall.isfinite().all():
+                self.warn("a layer's attention scores are not finite, so its recall is left out; check the model")
+                choices.append(torch.tensor([-1], device="cpu"))
+                continue
+            if self.meter is None or self.meter.grid != plan.grid:
+                self.meter = Meter(plan.grid, plan.ladder)
+            if plan.ladder is not None:
+                self.meter.add_rungs(layer, self.step or 0, recall)
+            if sparse:
+                choice = sparsest_meeting(recall, self.settings.min_recall or 0) if fixed is None else fixed
+                self.meter.add_sparse_call(layer, recall.gather(1, choice[:, None])[:, 0], densities[choice])
+                choices.append(choice)
+        return float(densities[torch.cat(choices)].mean()) if choices else plan.layout.density
+
+    def count(self, plan: Plan, densities: list[float], dense: list[str], bypassed: int, call_flops: int) -> None:
+        """Add one forward: each sparse call's density, each dense call's backend, and one call's dense cost."""
+        sparse, density = len(densities), plan.layout.density
+        if plan.ladder is not None:
+            if sparse and sum(densities) > _NEARLY_DENSE * sparse:
+                self.warn(f"min_recall={self.settings.min_recall} keeps nearly every block; lower it to gain speed")
+            earlier = self.report.sparse_calls
+            total = (self.report.density or 0) * earlier + sum(densities)
+            density = total / (earlier + sparse) if earlier + sparse else 1.0
         if self.step is not None:
             self._sparse_by_step[self.step] = self._sparse_by_step.get(self.step, False) or sparse > 0
         report = self.report
@@ -58,12 +104,12 @@ class Run:
             backend=plan.backend.name if sparse else report.backend,
             dense_backend=dense[-1] if dense else report.dense_backend,
             grid=plan.grid,
-            density=plan.layout.density,
+            density=density,
             steps=len(self._sparse_by_step),
             sparse_steps=sum(self._sparse_by_step.values()),
             sparse_calls=report.sparse_calls + sparse,
             dense_calls=report.dense_calls + len(dense),
             bypassed_calls=report.bypassed_calls + bypassed,
             dense_flops=report.dense_flops + (sparse + len(dense) + bypassed) * call_flops,
-            saved_flops=report.saved_flops + round(sparse * call_flops * (1 - plan.layout.density)),
+            saved_flops=report.saved_flops + round(call_flops * (sparse - math.fsum(densities))),
         )

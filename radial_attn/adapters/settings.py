@@ -2,11 +2,12 @@
 
 import math
 import numbers
+import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from radial_attn.backends import check_backend_name
-from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.backends import check_backend_name, check_refinable
+from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
 from radial_attn.mask import RadialPattern, check_block_size, check_density, resolve_pattern
 
 
@@ -23,6 +24,10 @@ class Settings:
     backend: str = "auto"
     compile: bool = False
     density: float | None = None
+    far_field: bool = False
+    measure: bool = False
+    min_recall: float | None = None
+    calibration: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
@@ -38,17 +43,35 @@ class Settings:
         if self.pattern is not None:
             resolve_pattern(self.pattern)
         check_backend_name(self.backend)
-        if not isinstance(self.compile, bool):
-            raise InputError(f"compile must be True or False, not {self.compile!r}")
-        vars(self).update(checked)  # plain Python numbers, whatever was passed
+        for name in ("compile", "far_field", "measure"):
+            true_or_false(name, getattr(self, name))
+        if self.far_field:
+            check_refinable(self.backend, "far_field")
+        vars(self).update(checked, **self._checked_budget())  # plain Python values, whatever was passed
+
+    def _checked_budget(self) -> dict[str, Any]:
+        if self.min_recall is None:
+            if self.calibration is not None:
+                raise InputError("a calibration serves a recall budget; give min_recall too, such as 0.9")
+            return {}
+        if self.decay_factor is not None or self.density is not None:
+            raise InputError("min_recall chooses each head's mask, so leave out decay_factor and density")
+        if not isinstance(self.calibration, str | os.PathLike | None):
+            raise InputError(f"calibration must be the path of a saved one, not {self.calibration!r}")
+        check_refinable(self.backend, "min_recall")
+        return {
+            "min_recall": share("min_recall", self.min_recall, "the share of attention's weight to keep"),
+            "calibration": None if self.calibration is None else os.fspath(self.calibration),
+        }
 
     def filled_from(self, defaults: "Settings") -> "Settings":
         """These settings with each None replaced. A pattern other than the default one brings its own decay factor."""
         filled = {name: getattr(defaults, name) for name, value in vars(self).items() if value is None}
         if self.decay_factor is None and self.pattern is not None and self.pattern != defaults.pattern:
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor
-        if self.density is not None or self.decay_factor is not None:  # either one rules out a default for the other
-            filled |= {"density": self.density, "decay_factor": self.decay_factor}
+        widths = {name: getattr(self, name) for name in ("density", "decay_factor", "min_recall")}
+        if any(value is not None for value in widths.values()):  # each one rules out a default for the others
+            filled |= widths
         return replace(self, **filled)
 
     @property

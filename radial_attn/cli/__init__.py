@@ -10,6 +10,7 @@ import typer
 
 from radial_attn import __version__
 from radial_attn.cli.bench import bench
+from radial_attn.cli.compare import compare
 from radial_attn.cli.console import explain, say, show_warning
 from radial_attn.cli.doctor import doctor
 from radial_attn.cli.finetune import finetune
@@ -18,6 +19,7 @@ from radial_attn.cli.mask import mask
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(generate)
+app.command()(compare)
 app.command()(finetune)
 app.command()(mask)
 app.command()(bench)

@@ -28,6 +28,8 @@ def check_flags(options: Options) -> Settings:
         raise InputError("--lora-name picks a file within --lora; give that too")
     if options.use_sage_attention and options.backend not in ("auto", "sage"):
         raise InputError(f"--use_sage_attention means --backend sage, not {options.backend}; give one of them")
+    if options.save_calibration is not None:
+        _check_calibrating(options)
     dense_steps = _count_or_fraction("--dense-steps", options.dense_steps)
     settings: dict[str, Any] = {
         "dense_last_steps": _count_or_fraction("--dense-last-steps", options.dense_last_steps),
@@ -38,8 +40,23 @@ def check_flags(options: Options) -> Settings:
         "block_size": Settings.block_size if options.block_size is None else options.block_size,
         "backend": "sage" if options.use_sage_attention else options.backend,
         "compile": options.compile,
+        "far_field": options.far_field,
+        "measure": options.measure,
+        "min_recall": options.min_recall,
+        "calibration": options.calibration,
     }
     return Settings(1.0 if options.pattern is Pattern.dense else dense_steps, **settings)
+
+
+def _check_calibrating(options: Options) -> None:
+    if options.min_recall is None:
+        raise InputError("--save-calibration saves what a recall budget measures; give --min-recall too, such as 0.9")
+    if options.calibration is not None:
+        raise InputError("with --calibration nothing is measured for --save-calibration; give one of them")
+    if options.prompt_file is not None:
+        raise InputError("--save-calibration saves one video's measurements; give --prompt, not --prompt-file")
+    if options.save_calibration and options.save_calibration.suffix != ".safetensors":
+        raise InputError(f"cannot write {str(options.save_calibration)!r}: end the name with .safetensors")
 
 
 def _count_or_fraction(flag: str, text: str | None) -> int | float | None:

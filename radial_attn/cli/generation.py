@@ -24,23 +24,30 @@ from radial_attn.errors import RadialError, one_line
 
 def run(options: Options, started: float) -> None:
     ranks = Ranks.from_environment()
-    settings, prompts = check_flags(options), given_prompts(options)
-    placement = choose_placement(options, ranks)
-    if ranks.leads:
-        check_output(options)
-    checkpoint = open_model(options.model)
-    job = plan_job(options, settings, checkpoint, placement, ranks)
+    prompts, job = given_prompts(options), checked_job(options, ranks)
     with ranks.joined():
         if options.prompt_file is None:
-            _Maker.load(job, ranks).make(Take(prompts[0], options.seed, output_path(options)), started)
+            maker = _Maker.load(job, ranks)
+            maker.make(Take(prompts[0], options.seed, output_path(options)), started)
+            if options.save_calibration is not None:
+                maker.handle.save_calibration(options.save_calibration)
             failed = 0
         else:
-            shared = {"model": checkpoint.source if options.model else None, **job.to_dict()}
+            shared = {"model": job.checkpoint.source if options.model else None, **job.to_dict()}
             failed = _make_batch(batch_takes(prompts, options.seed, output_path(options), shared), job, ranks, started)
     if ranks.leads and options.model is None:
         typer.echo(NOTICE)
     if ranks.leads and failed:
         raise RadialError(f"{failed} of {len(prompts)} prompts failed; the same command tries only those again")
+
+
+def checked_job(options: Options, ranks: Ranks) -> Job:
+    """Make every check on the flags, the output and the model that needs no weights."""
+    settings = check_flags(options)
+    placement = choose_placement(options, ranks)
+    if ranks.leads:
+        check_output(options)
+    return plan_job(options, settings, open_model(options.model), placement, ranks)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 import hashlib
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
 
+from radial_attn.adapters.calibration import Calibration
 from radial_attn.adapters.families import FAMILIES
 from radial_attn.adapters.settings import Settings
 from radial_attn.adapters.sharding import cuts_of
@@ -59,7 +61,12 @@ class Job:
     def to_dict(self) -> dict[str, Any]:
         """What decides the look of a video, in the types that JSON has."""
         attention = self.settings.to_dict()
-        del attention["compile"]
+        del attention["compile"], attention["measure"]
+        if self.settings.calibration is not None:
+            attention["calibration"] = hashlib.sha256(Path(self.settings.calibration).read_bytes()).hexdigest()
+        for name in ("far_field", "min_recall", "calibration"):
+            if not attention[name]:  # a batch's file names come from this, and must outlast the adding of settings
+                del attention[name]
         return {
             "pipeline": self.task.pipeline_class.__name__,
             "arguments": self.arguments,
@@ -81,6 +88,10 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
     )
     if ranks.count > 1:
         cuts_of(FAMILIES[preset.transformer_class])
+        if options.calibration or options.save_calibration:
+            raise InputError(
+                "a calibration does not serve sequence parallelism; use --min-recall alone, or one process"
+            )
     placement.check_backend(settings, preset)
 
     frames = whole_latent_frames(options.frames or preset.frames, preset)
@@ -92,6 +103,8 @@ def plan_job(options: Options, settings: Settings, checkpoint: Checkpoint, place
     shape = None if source is None or is_reference else (source.height, source.width)
     height, width = picture_size(options.height, options.width, preset, shape)
     check_size(height, width, frames, preset, settings)
+    if settings.calibration is not None:
+        Calibration.load(settings.calibration).check_size(preset.grid(height, width, frames), settings.block_size)
 
     task = choose_task(checkpoint, options)
     media: dict[str, Any] = {"video": [fill(frame, height, width) for frame in clip]} if clip else {}

@@ -6,8 +6,8 @@ from typing import Any
 
 from radial_attn.adapters.presets import Preset
 from radial_attn.adapters.settings import Settings
-from radial_attn.cli.tensor_files import read_record
 from radial_attn.errors import InputError, one_line, positive_number, whole_number
+from radial_attn.tensor_files import read_record
 
 LORA_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""The flags of `radial-attn generate`. Those with underscores are the spellings of the older scripts."""
+"""The flags of `radial-attn generate` and `compare`. Those with underscores are the spellings of the older scripts."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -106,6 +106,16 @@ class Options:
     )
     backend: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(BACKEND_NAMES)}.")] = "auto"
     compile: Annotated[bool, Option("--compile", help="Compile the transformer's blocks with torch.compile.")] = False
+
+    far_field: Annotated[
+        bool, Option("--far-field", help="Let the skipped blocks take part, through pools of similar keys.")
+    ] = False
+    measure: Annotated[bool, Option("--measure", help="Report the share of attention that each head keeps.")] = False
+    min_recall: Annotated[
+        float | None, Option(help="In place of --decay-factor, give each head the sparsest mask that keeps this share.")
+    ] = None
+    calibration: Annotated[Path | None, Option(help="Follow this file for --min-recall, in place of measuring.")] = None
+    save_calibration: Annotated[Path | None, Option(help="Save what --min-recall measures to this file.")] = None
 
     device: Annotated[str | None, Option(help="Such as cuda:1 or cpu. [default: cuda if there is one]")] = None
     dtype: Annotated[Dtype | None, Option(help="[default: bfloat16, or float32 on a CPU]")] = None

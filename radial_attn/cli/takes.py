@@ -12,7 +12,7 @@ from radial_attn.cli.options import Options
 from radial_attn.cli.prompts import Prompt, read_prompts
 from radial_attn.cli.video_out import ENCODER_FLAGS, check_video_output
 from radial_attn.errors import InputError
-from radial_attn.files import replacing
+from radial_attn.files import check_writable, write_json
 
 SETTINGS_VERSION = 1
 _BUILT_IN_PROMPT = "a red ball"
@@ -33,15 +33,8 @@ class Take:
         return self.settings is not None and self.path.is_file() and self.path.with_suffix(".json").is_file()
 
     def write_settings(self, outcome: dict[str, Any]) -> None:
-        if self.settings is None:
-            return
-        text = json.dumps({"version": SETTINGS_VERSION, **self.settings, **outcome}, indent=2, ensure_ascii=False)
-        path = self.path.with_suffix(".json")
-        try:
-            with replacing(path) as draft:
-                draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+        if self.settings is not None:
+            write_json(self.path.with_suffix(".json"), SETTINGS_VERSION, {**self.settings, **outcome})
 
 
 def given_prompts(options: Options) -> list[Prompt]:
@@ -75,6 +68,8 @@ def check_output(options: Options) -> None:
     check_video_output(output, options.fps or 16)
     if any(given and given.resolve() == output.resolve() for given in (options.video, options.image)):
         raise InputError(f"{str(output)!r} is also an input, and would be lost; choose another --output")
+    if options.save_calibration is not None:
+        check_writable(options.save_calibration)
 
 
 def batch_takes(prompts: list[Prompt], seed: int, folder: Path, shared: dict[str, Any]) -> list[Take]:

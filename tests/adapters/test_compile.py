@@ -126,3 +126,19 @@ def test_the_users_own_compile_with_fullgraph(graphs, build, compiler, patch_fir
     assert_same(generate(pipe, steps=3), want)
     assert graphs.frame_count == after_first_run > 0
     assert str(handle.report()) == str(eager.report())
+
+
+def test_a_budget_adds_no_graph_whatever_the_heads_choose(graphs, tmp_path):
+    pipe, settings = tiny.wan22(num_layers=3), {**SCHEDULE, "min_recall": 0.5, "far_field": True}
+    for more in ({}, {"calibration": tmp_path / "saved"}):
+        torch.compiler.reset()
+        graphs.clear()
+        with radial_attn.apply(pipe, **settings, **more) as eager:
+            want = generate(pipe, steps=3, prompt="a dog")
+        with radial_attn.apply(pipe, compile=True, **settings, **more) as handle:
+            generate(pipe, steps=3)
+            assert_same(generate(pipe, steps=3, prompt="a dog"), want)
+        assert (graphs.frame_count, dict(counters["graph_break"])) == (2, {})
+        assert str(handle.report()) == str(eager.report())
+        if not more:
+            handle.save_calibration(tmp_path / "saved")

@@ -106,3 +106,15 @@ def test_inductor_compiles_the_blocks_once(name, graphs):
         forward(model, text=(11, 7), seed=1)
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (graphs, {})
     assert handle.report().sparse_calls == 2 * handle.report().dense_calls
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_budget_with_the_far_field(name, compiled):
+    model, dense, sparse = prepared(name)
+    torch.compiler.reset()
+    counters.clear()
+    settings = {"min_recall": 0.7, "far_field": True, "dense_steps": 0, "dense_layers": 0, "compile": compiled}
+    handle = radial_attn.apply(model, backend=fastest(), **settings)
+    assert distance(forward(model, text=(3, 20)), dense) < distance(sparse, dense)
+    assert min(map(min, handle.report().recall.lowest)) >= 0.7 and not counters["graph_break"]

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import tempfile
 import traceback
 import types
 from datetime import timedelta
@@ -217,3 +218,26 @@ def test_refusals_in_one_process(monkeypatch):
     assert not model._forward_pre_hooks
     with pytest.raises(InputError, match="covers Wan and HunyuanVideo, not Mochi"):
         radial_attn.parallelize(tiny.mochi())
+
+
+def quality_settings():
+    model, size = tiny.hunyuan_transformer(num_attention_heads=3), {**ODD, "text": (3, 20)}
+    handle = radial_attn.apply(model, min_recall=0.5, far_field=True, measure=True, **SPARSE)
+    want, whole = forward(model, **size), handle.report().recall
+    with tempfile.TemporaryDirectory() as folder:
+        handle.save_calibration(file := f"{folder}/saved")
+        handle = radial_attn.apply(model, min_recall=0.5, far_field=True, measure=True, **SPARSE)
+        radial_attn.parallelize(model)
+        with pytest.warns(UserWarning, match="its own share of the heads"):
+            assert_same(forward(model, **size), want)
+        mine = slice(2, 3) if dist.get_rank() else slice(0, 2)
+        assert handle.report().recall.mean[0] == pytest.approx(whole.mean[0][mine], abs=1e-4)
+        with pytest.raises(InputError, match="calibrate in one process"):
+            handle.save_calibration(file)
+        radial_attn.apply(model, min_recall=0.5, calibration=file, **SPARSE)
+    with pytest.raises(InputError, match="does not serve sequence parallelism"):
+        forward(model, **size)
+
+
+def test_a_budget_and_the_far_field_equal_one_process(tmp_path):
+    run(2, quality_settings, tmp_path)

@@ -66,3 +66,11 @@ def test_bad_prompts_do_not_lose_the_others(batch, monkeypatch):
 @pytest.mark.parametrize(("flags", "cause"), [("-o x.mp4", "names a folder"), ("-o prompts.txt", "cannot make")])
 def test_the_output_must_be_a_folder(batch, flags, cause):
     batch("cat", flags).assert_refused(cause)
+
+
+def test_names_stay_the_same_from_release_to_release(cli):
+    """Otherwise an upgrade would make a half-finished batch start again."""
+    Path("prompts.txt").write_text("a red ball")
+    assert cli("generate --prompt-file prompts.txt --frames 5 --steps 1 --measure").status == 0
+    assert [path.name for path in Path("videos").glob("*.mp4")] == ["a-red-ball-996c8c8a64.mp4"]
+    assert "1 made" in cli("generate --prompt-file prompts.txt --frames 5 --steps 1 --far-field").out

@@ -57,7 +57,9 @@ def test_every_setting_of_apply_has_a_flag(cli, monkeypatch):
         "--block-size 64 --backend reference --compile"
     )
     cli("generate --density 0.3")
-    assert seen == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3)]
+    cli("generate --far-field --measure --min-recall 0.9 --calibration saved")
+    quality = Settings(far_field=True, measure=True, min_recall=0.9, calibration="saved")
+    assert seen == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3), quality]
     assert isinstance(seen[0].dense_last_steps, int)
     for field in dataclasses.fields(Settings):
         assert any(getattr(settings, field.name) != field.default for settings in seen)

@@ -6,10 +6,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from radial_attn.cli.tensor_files import read_record, write_tensors
 from radial_attn.cli.tuning.clips import Clip
 from radial_attn.cli.tuning.plan import Plan
 from radial_attn.errors import InputError
+from radial_attn.tensor_files import read_record, write_tensors
 
 CACHE_VERSION = 1
 TEXT_COMPONENTS = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from radial_attn.cli.lora_record import LORA_VERSION, LoraRecord
-from radial_attn.cli.tensor_files import read_record, write_tensors
 from radial_attn.errors import InputError
 from radial_attn.files import check_writable
+from radial_attn.tensor_files import read_record, write_tensors
 
 CHECKPOINT_VERSION = 1
 _AFRESH = "choose another --output to start afresh"

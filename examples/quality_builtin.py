@@ -1,0 +1,67 @@
+"""Score the quality settings end to end on the built-in model: python examples/quality_builtin.py [--seeds 16]
+
+Each video is set against the dense one from the same prompt and seed. The model is a small demonstration, so this is no
+evidence about large ones.
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import radial_attn
+from radial_attn.benchmark.similarity import similarity
+from radial_attn.cli.generation import checked_job
+from radial_attn.cli.loading import load_pipeline
+from radial_attn.cli.options import Options
+from radial_attn.cli.ranks import Ranks
+from radial_attn.cli.render import render
+
+COLOURS, SHAPES = ("red", "green", "blue", "yellow", "purple", "white"), ("ball", "square", "ring")
+
+
+def main(seeds: int, calibration: Path) -> None:
+    job = checked_job(Options(), Ranks.from_environment())
+    pipe = load_pipeline(job)
+    pipe.set_progress_bar_config(disable=True)
+    with radial_attn.apply(pipe, min_recall=0.9) as handle:
+        render(pipe, job, "a white square", seed=1000, decode=False)
+        handle.save_calibration(calibration)
+    variants: dict[str, dict[str, Any]] = {
+        "dense": {"dense_steps": 1.0},
+        "plain": {"measure": True},
+        "far field": {"far_field": True},
+        "budget 0.8": {"min_recall": 0.8},
+        "budget 0.9": {"min_recall": 0.9},
+        "both": {"min_recall": 0.9, "far_field": True},
+        "calibrated": {"min_recall": 0.9, "calibration": calibration, "measure": True},
+    }
+    rows = defaultdict(list)
+    for seed in range(seeds):
+        prompt = f"a {COLOURS[seed % 6]} {SHAPES[(seed + seed // 6) % 3]}"
+        for name, settings in variants.items():
+            with radial_attn.apply(pipe, **settings) as handle:
+                video, report = render(pipe, job, prompt, seed), handle.report()
+            if name == "dense":
+                dense = video.frames
+            score = similarity(dense, video.frames)
+            lowest = min(map(min, report.recall.lowest)) if report.recall else float("nan")
+            density = report.density if report.sparse_calls else 1.0
+            rows[name].append((score.psnr, score.ssim, density, lowest, video.denoising_seconds))
+            print(f"{seed:>3} {name:<12}", *(f"{value:8.4f}" for value in rows[name][-1]), flush=True)
+
+    print(f"\n{'':<12}{'PSNR':>8}{'SSIM':>8}{'density':>8}{'lowest':>8}{'seconds':>8}  PSNR over plain")
+    for name, results in rows.items():
+        gains = [row[0] - plain[0] for row, plain in zip(results, rows["plain"], strict=True)]
+        spread = statistics.stdev(gains) / seeds**0.5 if seeds > 1 and name != "dense" else float("nan")
+        means = "".join(f"{statistics.fmean(column):8.3f}" for column in zip(*results, strict=True))
+        print(f"{name:<12}{means}  {statistics.fmean(gains):+.2f} +- {spread:.2f}, {sum(g > 0 for g in gains)} better")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=16)
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args().seeds, Path(folder, "calibration.safetensors"))

@@ -72,7 +72,8 @@ def RadialAttention(
     if k.shape != v.shape or k.shape[:2] != q.shape[:2]:
         raise InputError(f"query, key and value must hold the same tokens, not {[list(t.shape) for t in (q, k, v)]}")
     if dense:
-        layout = _full_layout(tokens, check_block_size(block_size))
+        check_block_size(block_size)
+        layout = _full_layout(tokens)  # any block size gives the same result, and the default suits every backend
     elif mask_map is None:
         raise InputError("radial attention needs the video's size; pass mask_map=MaskMap(video_token_num, num_frame)")
     else:

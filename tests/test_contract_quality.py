@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from radial_attn import BackendError, BlockLayout, InputError, radial_layout, sparse_attention
 from radial_attn.attention import refined_attention
 from radial_attn.backends import far_field
+from radial_attn.cli.doctor import _quality_agrees
 from radial_attn.kernels.launch import key_counts
 from radial_attn.op import refined_attention_op
 from radial_attn.recall import SAMPLED_QUERIES, sampled_recall, sparsest_meeting
@@ -167,6 +168,15 @@ def test_the_far_field_with_torchs_tools():
     assert counter.get_total_flops() == int(4 * q.numel() * 300 * layout.density)
     compiled = torch.compile(sparse_attention, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(q, k, v, layout, far_field=True), want)
+
+
+@pytest.mark.parametrize("ours", subjects("triton"), indirect=True)
+@pytest.mark.usefixtures("few_pools")
+def test_doctor_notices_a_wrong_far_field(ours, monkeypatch):
+    arguments = ours.name, *ours.inputs(300, heads=1), scattered(300), 0.01
+    assert _quality_agrees(*arguments)
+    monkeypatch.setattr("radial_attn.kernels.far_field.extend", lambda *_: None)
+    assert not _quality_agrees(*arguments)
 
 
 @pytest.mark.gpu

@@ -202,10 +202,8 @@ class Patch:
         key = grid, problem, None if self.sharding is None else self.sharding.start(grid, inputs, device)
         planned = self._planned
         if planned is None or planned[0] != key:
-            self._planned = planned = (
-                key,
-                make_plan(*key, self.family.text_padding, self.run.settings, self.run.calibration),
-            )
+            plan = make_plan(*key, self.family.text_padding, self.run.settings, self.run.calibration)
+            self._planned = planned = key, plan
         return planned[1]
 
     def _follow_fusing(self) -> None:

@@ -109,7 +109,6 @@ class Redirect(TorchFunctionMode):
         _check_call(route, query, dropout_p, is_causal)
         kv_lengths = self._lengths(attn_mask, query)
         self.layer.intercepted = True
-
         factor = query.shape[3] ** -0.5 if scale is None else scale
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

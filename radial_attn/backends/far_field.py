@@ -65,8 +65,8 @@ class FarField:
         members = self._members(pool_of, lengths)
         sizes = members.sum(2)
         pooled_k, pooled_v = (kernels.means if use_kernels else _means)((k, v), pool_of, sizes)
-        # bfloat16 rounds a count by less than it rounds a weight, and its product is many times faster.
-        counting = torch.bfloat16 if use_kernels and q.is_cuda else result[1].dtype
+        # bfloat16 has the range that float16 lacks, and its rounding of a count is nothing beside the pooling itself.
+        counting = torch.bfloat16 if use_kernels else result[1].dtype
         log_counts = self._counts(members.to(counting), choice, q.shape[2]).to(result[1].dtype).log().contiguous()
         if use_kernels:
             kernels.extend(q, pooled_k, pooled_v, log_counts, *result, self.q_block, scale, arch)

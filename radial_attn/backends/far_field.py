@@ -16,7 +16,7 @@ from radial_attn.layout import BlockLayout, ceil_div
 from radial_attn.sampling import spread
 
 _KEPT_KEYS_PER_POOL = 64  # so the far field's products are the same small share of the work at every length
-_FEWEST_POOLS = 256
+_FEWEST_POOLS = 512  # half as many gain about half as much on the built-in model
 _POOL_TILE = 64
 _TOKENS_AT_ONCE = 1024
 

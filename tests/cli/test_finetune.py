@@ -19,7 +19,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from radial_attn.cli import main, tensor_files
+from radial_attn import tensor_files
+from radial_attn.cli import main
 from radial_attn.cli.tuning import encoding, trainer
 from radial_attn.cli.tuning.clips import Clip, digest_of
 from radial_attn.cli.tuning.draws import NoiseLevels, clip_for

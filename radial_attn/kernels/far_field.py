@@ -42,7 +42,9 @@ def _nearest(
     for tile in range(pools // POOLS):
         first = tl.cast(tile, tl.int32) * POOLS
         seeds = load_tile(Plane(seed_source, batch, head), first, None, POOLS, DIM, PADDED_DIM, TMA)
-        nearness, pool = tl.max(tl.dot(keys, seeds.T) - tl.load(half_norms + first)[None, :], 1, return_indices=True)
+        scores = tl.dot(keys, seeds.T) - tl.load(half_norms + first)[None, :]
+        scores = tl.where(scores > float("-inf"), scores, float("-inf"))  # padding may hold NaN, which has no argmax
+        nearness, pool = tl.max(scores, 1, return_indices=True)
         best_pool = tl.where(nearness > best, first + pool, best_pool)
         best = tl.maximum(best, nearness)
     token = at + tl.arange(0, KEYS)

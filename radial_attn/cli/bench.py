@@ -1,6 +1,5 @@
 """`radial-attn bench`."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from radial_attn.benchmark.system import default_device, describe_system
 from radial_attn.cli.console import say
 from radial_attn.cli.options import Dtype
 from radial_attn.errors import InputError, positive_number, whole_number
-from radial_attn.files import check_writable, replacing
+from radial_attn.files import check_writable, write_json
 
 if TYPE_CHECKING:
     from radial_attn.benchmark.denoising import ModelResult
@@ -65,9 +64,8 @@ def bench(
         results.append(asdict(result))
         if json_file is not None:  # after each table, so that an interrupted run keeps what it measured
             kind = "attention" if model is None else "denoising"
-            report = {"version": FORMAT_VERSION, "kind": kind, "system": system, "dtype": str(precision)}
-            with replacing(json_file) as draft:
-                draft.write_text(json.dumps({**report, "results": results}, indent=1) + "\n", encoding="utf-8")
+            report = {"kind": kind, "system": system, "dtype": str(precision), "results": results}
+            write_json(json_file, FORMAT_VERSION, report)
 
     if model is not None:
         if shape or changes or backward:

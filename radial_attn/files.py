@@ -1,5 +1,6 @@
-"""Writing files so that a failure never damages what is already there."""
+"""Writing files so that a failure never damages what is already there, and telling files apart."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -42,6 +43,14 @@ def write_json(path: Path, version: int, record: dict[str, Any]) -> None:
             draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+
+
+def file_sha256(path: str | os.PathLike[str]) -> str:
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        while chunk := file.read(2**24):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _reserve_draft(path: str | os.PathLike[str]) -> tuple[Path, Path]:

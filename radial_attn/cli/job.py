@@ -3,7 +3,6 @@
 import hashlib
 import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
@@ -22,6 +21,7 @@ from radial_attn.cli.ranks import Ranks
 from radial_attn.cli.sizes import check_size, picture_size, whole_latent_frames
 from radial_attn.cli.task import Task, choose_task
 from radial_attn.errors import InputError
+from radial_attn.files import file_sha256
 
 _STRENGTH = 0.8
 
@@ -63,7 +63,7 @@ class Job:
         attention = self.settings.to_dict()
         del attention["compile"], attention["measure"]
         if self.settings.calibration is not None:
-            attention["calibration"] = hashlib.sha256(Path(self.settings.calibration).read_bytes()).hexdigest()
+            attention["calibration"] = file_sha256(self.settings.calibration)
         for name in ("far_field", "min_recall", "calibration"):
             if not attention[name]:  # a batch's file names come from this, and must outlast the adding of settings
                 del attention[name]

@@ -1,6 +1,5 @@
 """Finding a LoRA, checking it against a model that is not yet loaded, and loading it."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from radial_attn.adapters.presets import Preset
 from radial_attn.cli.checkpoint import is_hub_id
 from radial_attn.errors import InputError, one_line
+from radial_attn.files import file_sha256
 
 _SUFFIX = ".safetensors"
 
@@ -51,11 +51,7 @@ class Lora:
         getattr(pipe, self.expert).set_adapters(self.expert, self.scale)
 
     def to_dict(self) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        with self.file.open("rb") as file:
-            while chunk := file.read(2**24):
-                digest.update(chunk)
-        return {"file": self.file.name, "sha256": digest.hexdigest(), "scale": self.scale, "expert": self.expert}
+        return {"file": self.file.name, "sha256": file_sha256(self.file), "scale": self.scale, "expert": self.expert}
 
     def _file_keywords(self) -> dict[str, Any]:
         return {"weight_name": self.file.name, "use_safetensors": True}

@@ -1,6 +1,5 @@
 """The folder of training clips: finding them, reading their captions and decoding their frames."""
 
-import hashlib
 import subprocess
 import warnings
 from contextlib import closing
@@ -13,6 +12,7 @@ import numpy as np
 from radial_attn.cli.lora_record import LoraRecord
 from radial_attn.cli.prompts import read_caption
 from radial_attn.errors import InputError
+from radial_attn.files import file_sha256
 
 _SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv", ".gif")
 
@@ -54,14 +54,10 @@ def caption_of(video: Path, file: Path | None) -> str:
 def digest_of(video: Path) -> str:
     if not video.is_file():
         raise InputError(f"cannot read {str(video)!r}: it is a broken link or not a regular file; remove it")
-    digest = hashlib.sha256()
     try:
-        with video.open("rb") as file:
-            while chunk := file.read(2**24):
-                digest.update(chunk)
+        return file_sha256(video)
     except OSError as error:
         raise InputError(f"cannot read {str(video)!r}: {error.strerror}") from error
-    return digest.hexdigest()
 
 
 def check_video(video: Path, size: LoraRecord) -> float | None:

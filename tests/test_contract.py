@@ -137,6 +137,12 @@ def test_a_query_with_no_key_gets_zeros(backend, mask):
     assert not out[:, 128:256].any()
 
 
+def test_channels_and_heads_that_are_all_zero(backend):
+    q, k, v = backend.inputs(200, heads=3)
+    q[:, :, 0], k[:, :, 1], v[:, :, 2, :5] = 0, 0, 0
+    backend.check(q, k, v, scattered(200))
+
+
 def test_log_sum_exp(backend):
     q, k, v = backend.inputs(400, heads=4, kv_heads=2, batch=2)
     k += 1  # a mean that the int8 kernels remove, and must put back

@@ -15,6 +15,7 @@ from radial_attn.backends.vendor import host_lengths, packed
 from radial_attn.layout import BlockLayout, arch_tile, ceil_div
 
 _FEWEST_QUERIES = 128  # SpargeAttn refuses shorter sequences
+_LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,13 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return sageattn(packed(q), k, packed(v), tensor_layout="NHD", sm_scale=scale)
 
 
+def _values(v: Tensor) -> Tensor:
+    """V as SpargeAttn wants it. It divides each channel by its largest value, so one of all zeros would give NaN."""
+    v = v.transpose(1, 2).to(torch.float16, memory_format=torch.contiguous_format, copy=True)
+    v[:, :, 0].masked_fill_(v[:, :, 0] == 0, _LEAST_FLOAT16)
+    return v
+
+
 def _sparse(plan: _Plan, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     from spas_sage_attn import block_sparse_sage2_attn_cuda
 
@@ -99,7 +107,8 @@ def _sparse(plan: _Plan, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tenso
         mask = torch.nn.functional.pad(mask, (0, 0, 0, _FEWEST_QUERIES // plan.tile[0] - mask.shape[1]), value=True)
     # On sm90 the kernel does not check the mask's shape, and it reads out of bounds if that is short.
     out = block_sparse_sage2_attn_cuda(
-        *(packed(t.transpose(1, 2)) for t in (q, k, v)),
+        *(packed(t.transpose(1, 2)) for t in (q, k)),
+        _values(v),
         mask_id=mask.expand(1, heads, -1, -1).contiguous(),
         scale=scale,
     )

@@ -18,6 +18,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
 
 from radial_attn import tensor_files
 from radial_attn.cli import main
@@ -245,3 +246,16 @@ def test_bfloat16_resumes_to_the_last_bit(finetune, saved, device, model):
         assert result.status == 0, result.err
     assert ("Peak GPU memory" in result.out) == (device == "cuda")
     assert weights("lora").dtype == torch.float32 and torch.equal(weights("lora"), weights("whole"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["wan", "hunyuan"])
+def test_compiled_blocks_learn_what_eager_ones_do(finetune, saved, model):
+    flags = SPARSE, "--device cuda --backend triton --dtype bfloat16 --cache cache --steps 4"
+    model = saved(model, attention_head_dim=64)
+    torch.compiler.reset()
+    counters.clear()
+    eager, compiled = (losses(finetune(*flags, run, model=model)) for run in ("-o eager", "--compile"))
+    assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
+    assert compiled == pytest.approx(eager, rel=0.01)
+    assert torch.cosine_similarity(weights("lora"), weights("eager"), dim=0) > 0.98

@@ -1,7 +1,8 @@
 """What the quality settings add to one attention call: python examples/quality_time.py [SHAPE ...]
 
 The shapes are those of `radial-attn bench`. For the budget, every head is held to the rung nearest the preset's
-density, so its row shows the cost of measuring and choosing, and not the effect of another mask.
+density, so its row shows the cost of measuring and choosing, and not the effect of another mask. With no shape
+named, a GPU also times a whole forward of Wan 2.1 1.3B, where the settings weigh most.
 """
 
 import argparse
@@ -9,11 +10,13 @@ from functools import partial
 
 import torch
 
-from radial_attn import sparse_attention
+from radial_attn import apply, sparse_attention
+from radial_attn.adapters.presets import PRESETS, Preset
 from radial_attn.attention import refined_attention
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.machine import default_dtype
 from radial_attn.benchmark.attention import SHAPES, Shape
+from radial_attn.benchmark.denoising import random_inputs, random_transformer
 from radial_attn.benchmark.system import default_device
 from radial_attn.benchmark.timing import interleaved_medians
 from radial_attn.ladder import radial_ladder
@@ -41,9 +44,26 @@ def report(shape: Shape, device: torch.device, backend_name: str, seconds: float
         "budget": partial(budget, False),
         "both": partial(budget, True),
     }
+    print(f"{shape} on {backend}; density {layout.density:.3f}, and {ladder.densities[rung]:.3f} for the budget")
+    compare(calls, device, seconds)
+
+
+@torch.no_grad()
+def report_forward(preset: Preset, device: torch.device, backend: str, seconds: float) -> None:
+    def forward(**quality: bool) -> partial:
+        model = random_transformer(preset, device, default_dtype(device))
+        handle = apply(model, **{**vars(preset.settings), "backend": backend, **quality})
+        handle.set_step(preset.settings.sparse_steps(preset.steps)[0], preset.steps)
+        return partial(model, **random_inputs(preset, model.config, device, default_dtype(device)))
+
+    print(f"{preset.name} at {preset.height}x{preset.width}x{preset.frames}: a sparse forward, with random weights")
+    calls = {"plain": forward(), "far field": forward(far_field=True), "measure": forward(measure=True)}
+    compare(calls, device, seconds)
+
+
+def compare(calls: dict, device: torch.device, seconds: float) -> None:
     for call in calls.values():
         call()
-    print(f"{shape} on {backend}; density {layout.density:.3f}, and {ladder.densities[rung]:.3f} for the budget")
     times = interleaved_medians(calls, device, seconds)
     for name, ms in times.items():
         print(f"  {name:<10}{ms:9.2f} ms {ms / times['plain'] - 1:+7.1%}")
@@ -59,3 +79,5 @@ if __name__ == "__main__":
         parser.error(f"unknown shape {unknown.pop()!r}; choose from {', '.join(SHAPES)}")
     for name in given.shapes or (["hunyuan", "wan", "wan-480p"] if device.type == "cuda" else ["small"]):
         report(SHAPES[name], device, given.backend, given.seconds)
+    if device.type == "cuda" and not given.shapes:
+        report_forward(PRESETS["wan2.1-1.3b"], device, given.backend, given.seconds)

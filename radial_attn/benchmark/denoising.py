@@ -61,8 +61,8 @@ def measure_model(
         known = ", ".join(name for name, other in PRESETS.items() if other.transformer_class in _BLOCK_LISTS)
         raise InputError(f"bench has no inputs for {preset.name}; choose from {known}")
     preset.grid()  # refuses a size that the model cannot take
-    model = _random_transformer(preset, device, dtype)
-    inputs = _random_inputs(preset, model.config, device, dtype)
+    model = random_transformer(preset, device, dtype)
+    inputs = random_inputs(preset, model.config, device, dtype)
     sparse_steps = len(preset.settings.sparse_steps(preset.steps))
     # Wan runs the prompt and the negative prompt apart; HunyuanVideo has its guidance distilled in.
     forwards = 2 if preset.transformer_class.startswith("Wan") else 1
@@ -138,7 +138,7 @@ def _why_not(backend: str, problem: Problem) -> str | None:
     return None
 
 
-def _random_transformer(preset: Preset, device: torch.device, dtype: torch.dtype) -> Any:
+def random_transformer(preset: Preset, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights of the dtypes that `from_pretrained` gives, made on the device without a float32 copy."""
     import diffusers
 
@@ -156,7 +156,7 @@ def _random_transformer(preset: Preset, device: torch.device, dtype: torch.dtype
     return model.eval()
 
 
-def _random_inputs(preset: Preset, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def random_inputs(preset: Preset, config: Any, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(1, *shape, device=device, dtype=dtype)
 

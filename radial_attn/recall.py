@@ -58,7 +58,7 @@ def _recall_op(
         layout = layout_of(indptr, indices, tokens, tokens, block, block)
         queries = start + spread(min(SAMPLED_QUERIES, end - start), end - start, "cpu")
         kept = layout.to_dense().view(-1, layout.rows, layout.columns)[:, queries // block]
-        return upload(queries, q.device), upload(kept.mT.float().contiguous(), q.device)
+        return upload(queries, q.device), upload(kept.float(), q.device)
 
     with working_on(q.device):
         queries, kept = cached_plan(indices, ("recall", start, end, q.device), q.device, plan)
@@ -69,8 +69,8 @@ def _recall_op(
             scores = block_scores(*arguments, arch_of(q.device))
         else:
             scores = _block_scores(*arguments)
-        weights = scores.softmax(2).float().flatten(2)
-        return (weights @ kept[:, : scores.shape[2]].flatten(1).T).amin(0).div_(len(queries)).clamp_(max=1)
+        weights = scores.mT.softmax(3).float().flatten(2)  # on a GPU, far faster along the last axis
+        return (weights @ kept[..., : scores.shape[2]].flatten(1).T).amin(0).div_(len(queries)).clamp_(max=1)
 
 
 @_recall_op.register_fake

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,15 +13,39 @@ from radial_attn.adapters.calibration import Calibration
 from radial_attn.adapters.family import TokenGrid
 from radial_attn.adapters.recall_map import RecallMap
 from radial_attn.ladder import Ladder
+from radial_attn.recall import sparsest_meeting
+
+
+class Reading(NamedTuple):
+    """What one probe measured, on the host."""
+
+    table: Tensor  # [heads, rungs]
+    rows: list[list[float]]  # the same
+    finite: bool
+    choice: list[int]  # each head's rung under the budget
+
+
+def read(recalls: list[Tensor], budget: float) -> list[Reading]:
+    """The probes of a whole forward. The GPU idles meanwhile, so they share one transfer and a few operations."""
+    if not recalls:
+        return []
+    whole = torch.cat([recall.to(recalls[0].device) for recall in recalls]).cpu()
+    sizes = [len(recall) for recall in recalls]
+    rows, finite, choice = (t.tolist() for t in (whole, whole.isfinite().all(1), sparsest_meeting(whole, budget)))
+    parts = (slice(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+    return [
+        Reading(table, rows[part], all(finite[part]), choice[part])
+        for table, part in zip(whole.split(sizes), parts, strict=True)
+    ]
 
 
 @dataclass
 class _Heads:
-    """One layer's sparse calls so far. The tensors have a value for each head."""
+    """One layer's sparse calls so far. The lists have a value for each head."""
 
-    lowest: Tensor
-    recall_sum: Tensor
-    density_sum: Tensor
+    lowest: list[float]
+    recall_sum: list[float]
+    density_sum: list[float]
     calls: int = 1
 
 
@@ -32,14 +59,14 @@ class Meter:
     def add_rungs(self, layer: str, step: int, recall: Tensor) -> None:
         """One call's recall on every rung. Of a step's calls, such as the two of guidance, the lowest counts."""
         steps = self._by_step[layer]
-        steps[step] = torch.minimum(steps.get(step, recall), recall)
+        steps[step] = torch.minimum(steps[step], recall) if step in steps else recall
 
-    def add_sparse_call(self, layer: str, recall: Tensor, density: Tensor) -> None:
+    def add_sparse_call(self, layer: str, recall: list[float], density: list[float]) -> None:
         if (old := self._ran.get(layer)) is None:
             self._ran[layer] = _Heads(recall, recall, density)
         else:
-            lowest = torch.minimum(old.lowest, recall)
-            self._ran[layer] = _Heads(lowest, old.recall_sum + recall, old.density_sum + density, old.calls + 1)
+            sums = list(map(add, old.recall_sum, recall)), list(map(add, old.density_sum, density))
+            self._ran[layer] = _Heads(list(map(min, old.lowest, recall)), *sums, old.calls + 1)
 
     def recall_map(self) -> RecallMap | None:
         if not self._ran:
@@ -47,9 +74,9 @@ class Meter:
         layers = self._ran.values()
         return RecallMap(
             list(self._ran),
-            [(heads.recall_sum / heads.calls).tolist() for heads in layers],
-            [heads.lowest.tolist() for heads in layers],
-            [(heads.density_sum / heads.calls).tolist() for heads in layers],
+            [[total / heads.calls for total in heads.recall_sum] for heads in layers],
+            [list(heads.lowest) for heads in layers],
+            [[total / heads.calls for total in heads.density_sum] for heads in layers],
         )
 
     def calibration(self, total: int) -> Calibration | None:

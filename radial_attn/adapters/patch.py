@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from radial_attn.adapters.checkpointing import RouteKeeper
 from radial_attn.adapters.compiling import compile_block, uncompile_block
 from radial_attn.adapters.family import Family, TokenGrid, find_modules, uncompiled
+from radial_attn.adapters.meter import read
 from radial_attn.adapters.plan import Plan, make_plan
 from radial_attn.adapters.processor import Patched, patch_processor, stock_processor, uses_native_backend
 from radial_attn.adapters.route import STOCK, Layer, attention_dtype
@@ -164,15 +165,18 @@ class Patch:
 
     def _count(self, forward: _Forward) -> None:
         plan, sparse, dense, bypassed = forward.plan, [], [], []
+        recalls = [recall for site in self.sites for recall in site.layer.recalls]
+        unread = iter(read(recalls, self.run.settings.min_recall or 0))
         for site in self.sites:
             layer, route = site.layer, site.layer.route or STOCK
+            readings = [next(unread) for _ in layer.recalls]
             if not layer.called:  # if it is still patched, a step cache skipped it
                 bypassed += [] if site.patched else [site]
             elif not layer.intercepted and (route.layout is not None or route.shards is not None):
                 bypassed.append(site)
             else:
                 is_sparse = route.layout is plan.layout
-                density = self.run.note_call(plan, site.name, [recall.cpu() for recall in layer.recalls], is_sparse)
+                density = self.run.note_call(plan, site.name, readings, is_sparse)
                 if is_sparse:
                     sparse.append(density)
                 else:

@@ -1,14 +1,14 @@
 """`Run`: the denoising step and the running report, which the transformers of one pipeline share."""
 
 import math
+import statistics
 import warnings
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from radial_attn.adapters.calibration import Calibration
-from radial_attn.adapters.meter import Meter
+from radial_attn.adapters.meter import Meter, Reading
 from radial_attn.adapters.plan import Plan
 from radial_attn.adapters.report import Report
 from radial_attn.adapters.settings import Settings
@@ -66,26 +66,28 @@ class Run:
             return None
         return sparsest_meeting(self.calibration.recall_at(layer, self.step, self.total), self.settings.min_recall)
 
-    def note_call(self, plan: Plan, layer: str, recalls: list[Tensor], sparse: bool) -> float:
-        """Record what one call measured, given on the CPU. Returns the density that it has if it is `sparse`."""
+    def note_call(self, plan: Plan, layer: str, readings: list[Reading], sparse: bool) -> float:
+        """Record what one call measured. Returns the density that it has if it is `sparse`."""
         rungs = plan.ladder.densities if plan.ladder else (plan.layout.density,)
-        densities = torch.tensor(rungs, dtype=torch.float64, device="cpu")
-        fixed = self.calibrated_choice(layer) if sparse else None
-        choices = [] if fixed is None else [fixed]
-        for recall in recalls:
-            if not recall.isfinite().all():
+        calibrated = self.calibrated_choice(layer) if sparse else None
+        fixed = None if calibrated is None else calibrated.tolist()
+        densities = [rungs[rung] for rung in fixed or ()]
+        for reading in readings:
+            if not reading.finite:
                 self.warn("a layer's attention scores are not finite, so its recall is left out; check the model")
-                choices.append(torch.tensor([-1], device="cpu"))
+                densities.append(rungs[-1])
                 continue
             if self.meter is None or self.meter.grid != plan.grid:
                 self.meter = Meter(plan.grid, plan.ladder)
             if plan.ladder is not None:
-                self.meter.add_rungs(layer, self.step or 0, recall)
+                self.meter.add_rungs(layer, self.step or 0, reading.table)
             if sparse:
-                choice = sparsest_meeting(recall, self.settings.min_recall or 0) if fixed is None else fixed
-                self.meter.add_sparse_call(layer, recall.gather(1, choice[:, None])[:, 0], densities[choice])
-                choices.append(choice)
-        return float(densities[torch.cat(choices)].mean()) if choices else plan.layout.density
+                choice = fixed or reading.choice
+                recall = [row[rung] for row, rung in zip(reading.rows, choice, strict=True)]
+                chosen = [rungs[rung] for rung in choice]
+                self.meter.add_sparse_call(layer, recall, chosen)
+                densities += chosen
+        return statistics.fmean(densities) if densities and plan.ladder else plan.layout.density
 
     def count(self, plan: Plan, densities: list[float], dense: list[str], bypassed: int, call_flops: int) -> None:
         """Add one forward: each sparse call's density, each dense call's backend, and one call's dense cost."""

@@ -62,18 +62,25 @@ def report_forward(preset: Preset, device: torch.device, backend: str, seconds: 
 
 
 def compare(calls: dict, device: torch.device, seconds: float) -> None:
+    """A sample is several calls in a row, so that the host runs ahead of the GPU, as it does in a pipeline."""
+    queued = 4 if device.type == "cuda" else 1
+
+    def repeat(call: partial) -> None:
+        for _ in range(queued):
+            call()
+
     for call in calls.values():
         call()
-    times = interleaved_medians(calls, device, seconds)
+    times = interleaved_medians({name: partial(repeat, call) for name, call in calls.items()}, device, seconds)
     for name, ms in times.items():
-        print(f"  {name:<10}{ms:9.2f} ms {ms / times['plain'] - 1:+7.1%}")
+        print(f"  {name:<10}{ms / queued:9.2f} ms {ms / times['plain'] - 1:+7.1%}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each row")
+    parser.add_argument("--seconds", type=float, default=5.0, help="for each row")
     given, device = parser.parse_args(), default_device()
     if unknown := set(given.shapes) - set(SHAPES):
         parser.error(f"unknown shape {unknown.pop()!r}; choose from {', '.join(SHAPES)}")

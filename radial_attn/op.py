@@ -82,10 +82,12 @@ def refined_attention_op(
         return FarField.of(layout_of(indptr, indices, q.shape[1], k.shape[1], q_block, kv_block), q.device)
 
     with _prepared("plan", q, k, indptr, indices, q_block, kv_block, scale, backend, True) as (chosen, plan):
-        result = chosen.forward(plan if choice is None else chosen.chosen(plan, choice), q, k, v, kv_lengths, scale)
+        if choice is not None:
+            plan = chosen.chosen(plan, choice)
         if far_field and (far := cached_plan(indices, ("far field", q.device), q.device, plan_far_field)):
-            far.add(q, k, v, kv_lengths, scale, choice, result, use_kernels=chosen.name != "reference")
-    return result
+            pools = far.pools(k, v, kv_lengths, q.shape[2], choice, use_kernels=chosen.name != "reference")
+            return chosen.forward_with_pools(plan, q, k, v, kv_lengths, scale, pools)
+        return chosen.forward(plan, q, k, v, kv_lengths, scale)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 Run it in a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8|:backward|:quality] ...
+    python -m tests.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:backward|:quality] ...
 """
 
 import json
@@ -19,9 +19,10 @@ from triton.runtime.jit import JITFunction
 
 from radial_attn import BlockLayout
 from radial_attn.backends.base import Outcome
+from radial_attn.backends.far_field import FarField
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
-from radial_attn.kernels import block_scores, far_field
+from radial_attn.kernels import block_scores
 
 
 class AbsentGpu:
@@ -63,22 +64,23 @@ def build(spec):
     name, arch, dtype, dim, block, *more = spec.split(":")
     arch, block = int(arch), int(block)
     backend = {"hopper": Hopper, "portable": Portable}[name](int8="int8" in more)
-    layout = BlockLayout.full(256, block)
+    layout = BlockLayout.from_dense(torch.eye(256 // block).bool(), 256, block)
     x, lse = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype)), torch.zeros(1, 2, 256)
 
     def launch():
         if "quality" in more:
-            pool_of, counts = torch.zeros(1, 2, 256, dtype=torch.int32), torch.zeros(1, 2, 256 // block, 256)
-            far_field.nearest(x, x, lse, arch)
-            far_field.means((x,), pool_of, pool_of.long())
-            far_field.extend(x, x, x, counts, x, lse, block, 1.0, arch)
-            block_scores.block_scores(x, x, pool_of[0, 0], block, 1.0, arch)
+            pools = FarField.of(layout, x.device).pools(x, x, None, 2, None, use_kernels=True)
+            backend.forward_with_pools(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, pools)
+            block_scores.block_scores(x, x, layout.indptr, block, 1.0, arch)
         elif "backward" in more:
             backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
         else:
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
 
-    with mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch):
+    with (
+        mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
+        mock.patch("radial_attn.backends.far_field.arch_of", lambda device: arch),
+    ):
         return compile_launches(arch, launch)
 
 

@@ -16,18 +16,21 @@ from tests import oracle
 from tests.contract import BUDGETS, DEVICE, INTERPRETER_NOISE, VIEWS, Subject, available, lengths, scattered, subjects
 
 pytestmark = INTERPRETER_NOISE
+ON_GPU = DEVICE.type == "cuda"
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 
 
-@pytest.fixture(params=subjects("hopper", "triton", "reference", "int8"))
+# The interpreter is slow, and there `int8` runs the same kernels for all this as `triton` does.
+@pytest.fixture(params=subjects("hopper", "triton", "reference", *(["int8"] if ON_GPU else [])))
 def ours(request, monkeypatch):
     return available(request, monkeypatch)
 
 
 @pytest.fixture
 def few_pools(monkeypatch):
-    """Several keys to a pool even at these lengths, and fewer programs for the interpreter."""
-    monkeypatch.setattr(far_field, "_FEWEST_POOLS", 64)
+    """Several keys to a pool even at these lengths: one tile of the widest kernel that can run here."""
+    for name in ("_FEWEST_POOLS", "_POOL_TILE"):
+        monkeypatch.setattr(far_field, name, 128 if ON_GPU else 64)
 
 
 def assert_close(subject, got, want):
@@ -53,7 +56,7 @@ class TestFarField:
     )
     def test_ragged_blocks_and_any_head_size(self, ours, tokens, kv_tokens, block, dim):
         inputs = ours.inputs(tokens, heads=1, dim=dim, kv_tokens=kv_tokens)
-        check_far_field(ours, *inputs, scattered(tokens, block, kv_tokens=kv_tokens), scale=0.2)
+        check_far_field(ours, *inputs, scattered(tokens, block, kv_tokens=kv_tokens), scale=1.3 * dim**-0.5)
 
     @pytest.mark.parametrize("layout_heads", [None, 4])
     def test_grouped_heads(self, ours, layout_heads):
@@ -90,6 +93,23 @@ class TestFarField:
         k[0, :, 0, 1:] = k[0, ::128, 0, 1:].repeat_interleave(128, 0)
         check_far_field(ours, q, k, v, BlockLayout.from_dense(torch.eye(3).bool()))
 
+    def test_a_row_that_keeps_nothing_and_whose_scores_are_all_very_low(self, ours):
+        q, k, v = ours.inputs(256, heads=1)
+        q[:, :128], k[..., 0] = 0, -4
+        q[:, :128, :, 0] = 256
+        check_far_field(ours, q, k, v, BlockLayout.from_dense(torch.tensor([[0, 0], [0, 1]]).bool()))
+
+    def test_pools_that_hold_most_keys_or_none(self, ours):
+        q, k, v = ours.inputs(900, heads=1)
+        k = (k * 4).round() / 4  # so that no rounding breaks a tie between equal seeds
+        k[:, 70:400], k[:, 450:880] = k[:, 0], k[:, 1]
+        mean = 12 if ours == Subject("int8", torch.float16) else 0  # empty pools must not widen int8's scale
+        check_far_field(ours, q, k + mean, v, scattered(900))
+
+    @pytest.mark.gpu
+    def test_more_pools_in_all_than_16_bits_can_number(self, ours):
+        check_far_field(ours, *ours.inputs(260, heads=65, batch=4), scattered(260))
+
     def test_keys_kept_by_every_row_stay_out_of_the_pools(self, ours):
         """Such as text, whose values can be far larger than the video's."""
         layout = BlockLayout.from_dense(torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 1]]).bool())
@@ -97,8 +117,9 @@ class TestFarField:
         check_far_field(ours, *ours.inputs(384, heads=1), layout)
 
 
-def test_the_far_field_is_dense_attention_where_keys_repeat(ours):
+def test_the_far_field_is_dense_attention_where_keys_repeat(ours, monkeypatch):
     """With 20 different keys, each with its own value, pooling loses nothing. This needs no oracle of the pools."""
+    monkeypatch.setattr(far_field, "_FEWEST_POOLS", 512 if ON_GPU else 128)
     q, k, v = ours.inputs(640, heads=1)
     kind = torch.randint(20, (640,), generator=torch.Generator().manual_seed(0)).sort().values
     k, v, layout = k[:, kind], v[:, kind], scattered(640)

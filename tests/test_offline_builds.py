@@ -33,7 +33,7 @@ def test_the_portable_kernel_fits_every_architecture():
 
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
-    variants += "bfloat16:128:128:backward", "float16:64:64:backward"
+    variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
         assert kernel["products"] in ([], ["wgmma"]), spec

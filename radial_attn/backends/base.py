@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from radial_attn.kernels.launch import Pools
 from radial_attn.layout import BlockLayout
 
 
@@ -76,11 +77,17 @@ class Backend(ABC):
 
 
 class RefinableBackend(Backend):
-    """One of our own. It always gives a log-sum-exp, for the far field to extend, and its heads can choose a layout."""
+    """One of our own. It takes the far field, and its heads can choose a layout."""
 
     @abstractmethod
     def chosen(self, plan: Any, choice: Tensor) -> Any:
         """The plan with which head `h` runs the head `choice[h]` of the planned layout. `choice` is on the device."""
+
+    @abstractmethod
+    def forward_with_pools(
+        self, plan: Any, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
+    ) -> tuple[Tensor, Tensor]:
+        """`forward`, with the pools in the same softmax."""
 
 
 class DifferentiableBackend(RefinableBackend):

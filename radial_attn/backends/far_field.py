@@ -4,20 +4,22 @@ Each head's keys are pooled around evenly spread seed keys. A block row then see
 mean, with its mean value, counted as many times as the row skips members of it.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.backends.machine import arch_of
 from radial_attn.backends.upload import upload
-from radial_attn.kernels.launch import key_counts
+from radial_attn.kernels.launch import Pools, key_counts
 from radial_attn.layout import BlockLayout, ceil_div
 from radial_attn.sampling import spread
 
 _KEPT_KEYS_PER_POOL = 64  # so the far field's products are the same small share of the work at every length
 _FEWEST_POOLS = 512  # half as many gain about half as much on the built-in model
-_POOL_TILE = 64
+_POOL_TILE = 128  # the kernels take whole tiles of pools
 _TOKENS_AT_ONCE = 1024
 
 
@@ -25,9 +27,10 @@ _TOKENS_AT_ONCE = 1024
 class FarField:
     """The part of the work that depends on the layout alone. The tensors are on the device."""
 
-    skipped: Tensor  # bool [the layout's heads or 1, rows, columns]
-    pooled: Tensor  # the tokens of each column that some row skips; the text and a sink frame stay out of the pools
-    pools: int
+    skipped: Tensor  # bool [the layout's heads or 1, rows, columns], padded to an aligned number of columns
+    pooled_columns: Tensor  # bool: whether any row skips it; the text and a sink frame thus stay out of the pools
+    pooled: Tensor  # those columns' tokens
+    unpadded_seeds: Tensor  # what `seeds` gives for an item with no padding
     q_block: int
     kv_block: int
 
@@ -36,106 +39,87 @@ class FarField:
         """None if the layout skips nothing."""
         if layout.density == 1:
             return None
-        skipped = ~layout.to_dense().view(-1, layout.rows, layout.columns)
-        tokens = torch.arange(layout.kv_tokens, device="cpu")
-        pooled = tokens[skipped.flatten(0, 1).any(0)[tokens // layout.kv_block]]
+        skipped = F.pad(~layout.to_dense().view(-1, layout.rows, layout.columns), (0, -layout.columns % 8))
+        columns, tokens = skipped.flatten(0, 1).any(0), torch.arange(layout.kv_tokens, device="cpu")
+        pooled = tokens[columns[tokens // layout.kv_block]]
         kept_keys = min(int(layout.indptr.diff().median()) * layout.kv_block, layout.kv_tokens)
         pools = max(_FEWEST_POOLS, ceil_div(kept_keys, _KEPT_KEYS_PER_POOL * _POOL_TILE) * _POOL_TILE)
-        return cls(upload(skipped, device), upload(pooled, device), pools, layout.q_block, layout.kv_block)
-
-    def add(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor | None,
-        scale: float,
-        choice: Tensor | None,
-        result: tuple[Tensor, Tensor],
-        use_kernels: bool,
-    ) -> None:
-        """Extend `result`, the output and the log-sum-exp over the kept blocks, in place."""
-        if use_kernels:
-            from radial_attn.kernels import far_field as kernels
-
-        arch, lengths = arch_of(q.device), key_counts(kv_lengths, k)
-        seeds = k[torch.arange(len(k), device=k.device)[:, None], self.seeds(lengths)].contiguous()
-        half_norms = (seeds.to(result[1].dtype).square().sum(-1).mT / 2).contiguous()
-        pool_of = kernels.nearest(k, seeds, half_norms, arch) if use_kernels else _nearest(k, seeds, half_norms)
-        members = self._members(pool_of, lengths)
-        sizes = members.sum(2)
-        pooled_k, pooled_v = (kernels.means if use_kernels else _means)((k, v), pool_of, sizes)
-        # bfloat16 has the range that float16 lacks, and its rounding of a count is nothing beside the pooling itself.
-        counting = torch.bfloat16 if use_kernels else result[1].dtype
-        log_counts = self._counts(members.to(counting), choice, q.shape[2]).to(result[1].dtype).log().contiguous()
-        if use_kernels:
-            kernels.extend(q, pooled_k, pooled_v, log_counts, *result, self.q_block, scale, arch)
-        else:
-            _extend(q, pooled_k, pooled_v, log_counts, *result, self.q_block, scale)
+        arrays = skipped, columns, pooled, pooled[spread(pools, len(pooled), "cpu")]
+        skipped, columns, pooled, seeds = (upload(array, device) for array in arrays)
+        return cls(skipped, columns, pooled, seeds, layout.q_block, layout.kv_block)
 
     def seeds(self, lengths: Tensor) -> Tensor:
         """`[batch, pools]`: tokens from all over the pooled ones that are not padding."""
         valid = torch.searchsorted(self.pooled, lengths.long())
-        return self.pooled[spread(self.pools, valid[:, None], lengths.device)]
+        return self.pooled[spread(len(self.unpadded_seeds), valid[:, None], lengths.device)]
 
-    def _members(self, pool_of: Tensor, lengths: Tensor) -> Tensor:
-        """Each block column's keys in each pool, `[batch, heads, columns, pools]`.
+    def pools(
+        self, k: Tensor, v: Tensor, kv_lengths: Tensor | None, heads: int, choice: Tensor | None, use_kernels: bool
+    ) -> Pools:
+        """For `heads` query heads. With kernels the means have K's dtype, and without they have at least 32 bits."""
+        wide, lengths = torch.promote_types(k.dtype, torch.float32), key_counts(kv_lengths, k)
+        if kv_lengths is None:
+            seeds = k[:, self.unpadded_seeds].contiguous()
+        else:
+            seeds = k[torch.arange(len(k), device=k.device)[:, None], self.seeds(lengths)].contiguous()
+        half_norms = (seeds.to(wide).square().sum(-1).mT / 2).contiguous()
+        arguments = k, seeds, half_norms, self.pooled_columns, lengths, self.kv_block
+        if use_kernels:
+            from radial_attn.kernels import pooling
 
-        Keys that belong in no pool are first moved, in `pool_of`, to a spare one after the last.
-        """
-        batch, heads, tokens = pool_of.shape
-        token, columns = torch.arange(tokens, device=pool_of.device), self.skipped.shape[2]
-        is_pooled = torch.zeros_like(token, dtype=torch.bool).index_fill_(0, self.pooled, True)
-        pool_of.masked_fill_(~(is_pooled & (token < lengths[:, None, None])), self.pools)
-        members = pool_of.new_zeros((batch, heads, columns * (self.pools + 1)))
-        members.scatter_add_(2, token // self.kv_block * (self.pools + 1) + pool_of, torch.ones_like(pool_of))
-        return members.view(batch, heads, columns, -1)[..., :-1]
+        slots, members = pooling.assign(*arguments, arch_of(k.device)) if use_kernels else _assign(*arguments)
+        slots, order = slots.flatten().sort(stable=True)
+        starts = torch.searchsorted(slots, torch.arange(half_norms.numel() + 1, dtype=slots.dtype, device=k.device))
+        k, v = (pooling.means(x, slots, order, starts) if use_kernels else _means(x, order, starts) for x in (k, v))
+        # bfloat16 has the range that float16 lacks, and its rounding of a count is nothing beside the pooling itself.
+        log_counts = self._counts(members.to(torch.bfloat16 if use_kernels else wide), choice).to(wide).log2_()
+        log_counts = log_counts.expand(-1, -1, heads // k.shape[2], -1, -1).flatten(1, 2).contiguous()
+        return Pools(k, v, log_counts, self.q_block)
 
-    def _counts(self, members: Tensor, choice: Tensor | None, heads: int) -> Tensor:
-        """The keys of each pool that each block row skips, `[batch, heads, rows, pools]`."""
-        kv_heads = members.shape[1]
+    def _counts(self, members: Tensor, choice: Tensor | None) -> Tensor:
+        """The keys of each pool that each block row skips, `[batch, K's heads, the group or 1, rows, pools]`."""
         skipped = self.skipped if choice is None else self.skipped[choice]
-        skipped = skipped.unflatten(0, (kv_heads if len(skipped) > 1 else 1, -1)).to(members.dtype)
-        counts = torch.einsum("hgrc,bhcp->bhgrp", skipped, members)
-        return counts.expand(-1, -1, heads // kv_heads, -1, -1).flatten(1, 2)
+        skipped = skipped.unflatten(0, (members.shape[1] if len(skipped) > 1 else 1, -1))
+        return skipped.to(members.dtype) @ members[:, :, None]
 
 
-# The three passes in plain torch. `kernels/far_field.py` has their twins.
+# The twins of `kernels/pooling.py` and `kernels/far_field.py`, in plain torch.
 
 
-def _nearest(k: Tensor, seeds: Tensor, half_norms: Tensor) -> Tensor:
-    """Each key's nearest seed, int32 `[batch, heads, tokens]`."""
+def _assign(
+    k: Tensor, seeds: Tensor, half_norms: Tensor, pooled_columns: Tensor, lengths: Tensor, kv_block: int
+) -> tuple[Tensor, Tensor]:
+    """Each key's slot, `[batch, heads, tokens]`, and the members from each column, `[batch, heads, columns, pools]`."""
+    batch, heads, pools = half_norms.shape
     seeds = seeds.permute(0, 2, 3, 1).to(half_norms.dtype)
     nearest = [
         (part.transpose(1, 2).to(seeds.dtype) @ seeds).sub_(half_norms[:, :, None]).max(-1).indices
         for part in k.split(_TOKENS_AT_ONCE, dim=1)
     ]
-    return torch.cat(nearest, dim=2).int()
+    pool, token = torch.cat(nearest, dim=2), torch.arange(k.shape[1], device=k.device)
+    pooled = pooled_columns[token // kv_block] & (token < lengths[:, None, None])
+    members = k.new_zeros((batch, heads, len(pooled_columns) * pools), dtype=torch.int32)
+    members.scatter_add_(2, token // kv_block * pools + pool, pooled.int().expand_as(pool))
+    first = torch.arange(batch * heads, device=k.device).view(batch, heads, 1) * pools
+    return torch.where(pooled, first + pool, half_norms.numel()), members.view(batch, heads, -1, pools)
 
 
-def _means(tensors: tuple[Tensor, ...], pool_of: Tensor, sizes: Tensor) -> list[Tensor]:
-    """Each tensor's mean over each pool, `[batch, pools, heads, dim]`; zeros for an empty pool."""
-    batch, heads, pools = sizes.shape
-    first = torch.arange(batch * heads, device=sizes.device).view(batch, heads, 1) * (pools + 1)
-    slot, results = (first + pool_of).mT.flatten(), []
-    for x in tensors:
-        rows = x.flatten(0, 2).to(torch.promote_types(x.dtype, torch.float32))
-        sums = rows.new_zeros((batch * heads * (pools + 1), x.shape[3])).index_add_(0, slot, rows)
-        results.append(
-            (sums.view(batch, heads, pools + 1, -1)[:, :, :-1] / sizes.clamp(min=1)[..., None]).transpose(1, 2)
-        )
-    return results
+def _means(x: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+    """The mean over each pool, `[batch, pools, heads, dim]`. Unlike `index_add_`, this repeats on a GPU."""
+    batch, _, heads, dim = x.shape
+    rows = x.transpose(1, 2).flatten(0, 2).to(torch.promote_types(x.dtype, torch.float32))
+    return F.embedding_bag(order, rows, starts, mode="mean")[:-1].view(batch, heads, -1, dim).transpose(1, 2)
 
 
-def _extend(
-    q: Tensor, k: Tensor, v: Tensor, log_counts: Tensor, out: Tensor, lse: Tensor, q_block: int, scale: float
-) -> None:
-    k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // k.shape[2], dim=1) for x in (k, v))
-    block_row = torch.arange(q.shape[1], device=q.device) // q_block
+def extend(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float) -> None:
+    """Add the pools to the output and the log-sum-exp over the kept blocks, in place."""
+    k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], dim=1) for x in (pools.k, pools.v))
+    block_row = torch.arange(q.shape[1], device=q.device) // pools.q_block
     for first in range(0, q.shape[1], _TOKENS_AT_ONCE):
         rows = slice(first, first + _TOKENS_AT_ONCE)
         near, near_lse = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
-        scores = (q[:, rows].transpose(1, 2).to(k.dtype) @ k.mT).mul_(scale).add_(log_counts[:, :, block_row[rows]])
+        scores = (q[:, rows].transpose(1, 2).to(k.dtype) @ k.mT).mul_(scale)
+        scores.add_(pools.log_counts[:, :, block_row[rows]], alpha=math.log(2))
         top = torch.maximum(scores.amax(-1, keepdim=True), near_lse).clamp_(min=torch.finfo(k.dtype).min)
         weights, near_weight = scores.sub_(top).exp_(), (near_lse - top).exp_()
         total = weights.sum(-1, keepdim=True) + near_weight  # at least 1, or 0 for a query with no key

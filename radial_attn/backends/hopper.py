@@ -5,7 +5,7 @@ from torch import Tensor
 from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_half
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.launch import Tiles
+from radial_attn.kernels.launch import Pools, Tiles
 
 
 class Hopper(TiledBackend):
@@ -28,6 +28,13 @@ class Hopper(TiledBackend):
         from radial_attn.kernels import hopper
 
         return hopper.attention(q, k, v, plan, kv_lengths, scale, self.int8)
+
+    def forward_with_pools(
+        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
+    ) -> tuple[Tensor, Tensor]:
+        from radial_attn.kernels import hopper
+
+        return hopper.attention(q, k, v, plan, kv_lengths, scale, self.int8, pools)
 
     def backward(
         self,

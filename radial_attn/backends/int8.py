@@ -9,8 +9,10 @@ from radial_attn.backends.base import Problem, RefinableBackend
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.launch import Tiles
+from radial_attn.kernels.launch import Pools, Tiles
 from radial_attn.layout import BlockLayout
+
+_Plan = tuple[TiledBackend, Tiles]
 
 
 class Int8(RefinableBackend):
@@ -30,24 +32,24 @@ class Int8(RefinableBackend):
     def why_no_gain(self, layout: BlockLayout, device: torch.device) -> str | None:
         return self.portable.why_no_gain(layout, device)
 
-    def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[TiledBackend, Tiles]:
+    def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> _Plan:
         kernel = self._kernel(Problem.of(q, layout))
         return kernel, kernel.plan(layout, q, k, scale)
 
-    def chosen(self, plan: tuple[TiledBackend, Tiles], choice: Tensor) -> tuple[TiledBackend, Tiles]:
+    def chosen(self, plan: _Plan, choice: Tensor) -> _Plan:
         return plan[0], plan[1].chosen(choice)
 
     def forward(
-        self,
-        plan: tuple[TiledBackend, Tiles],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor | None,
-        scale: float,
+        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor | None]:
         kernel, tiles = plan
         return kernel.forward(tiles, q, k, v, kv_lengths, scale)
+
+    def forward_with_pools(
+        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
+    ) -> tuple[Tensor, Tensor]:
+        kernel, tiles = plan
+        return kernel.forward_with_pools(tiles, q, k, v, kv_lengths, scale, pools)
 
     def _kernel(self, problem: Problem) -> TiledBackend:
         if self.hopper.why_not(problem):

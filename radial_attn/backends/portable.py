@@ -8,7 +8,7 @@ from torch import Tensor
 from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.launch import Tiles
+from radial_attn.kernels.launch import Pools, Tiles
 
 
 class Portable(TiledBackend):
@@ -31,6 +31,15 @@ class Portable(TiledBackend):
         from radial_attn.kernels import portable
 
         return portable.attention(q, k, v, plan, kv_lengths, scale, self.int8, arch_of(q.device))
+
+    def forward_with_pools(
+        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
+    ) -> tuple[Tensor, Tensor]:
+        from radial_attn.kernels import far_field
+
+        result = self.forward(plan, q, k, v, kv_lengths, scale)
+        far_field.extend(q, pools, *result, scale, arch_of(q.device))
+        return result
 
     def backward(
         self,

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends.base import DifferentiableBackend, Gradients, Outcome, Problem, why_too_small
+from radial_attn.backends.far_field import extend
 from radial_attn.backends.upload import upload
+from radial_attn.kernels.launch import Pools
 from radial_attn.layout import BlockLayout
 
 _ROWS_AT_ONCE = 128  # bounds the score buffer, whatever the layout's block size
@@ -116,6 +118,13 @@ class Reference(DifferentiableBackend):
         return out, lse
 
     plan_backward = plan
+
+    def forward_with_pools(
+        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
+    ) -> tuple[Tensor, Tensor]:
+        result = self.forward(plan, q, k, v, kv_lengths, scale)
+        extend(q, pools, *result, scale)
+        return result
 
     def backward(
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, outcome: Outcome

@@ -2,6 +2,7 @@
 
 A program owns one tile of queries in one head. One warp loads the row's K and V tiles by TMA (`_load`). Each warpgroup
 owns 64 of the queries (`_attend`), and starts the next score product before the current value product has finished.
+The far field's pools follow the row as a few more tiles.
 """
 
 from typing import NamedTuple
@@ -9,27 +10,22 @@ from typing import NamedTuple
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from radial_attn.kernels.channel import (
-    Channel,
     Descriptor,
     Shared,
     new_barriers,
     new_channel,
     receive,
-    release,
     send,
     specialise,
     sync_threads,
     write_back,
 )
+from radial_attn.kernels.hopper_sweep import Far, Pipes, per_row, sweep
 from radial_attn.kernels.hopper_tiles import aligned_like, descriptor, launch_options, pad_dim, product_layout
-from radial_attn.kernels.launch import SIZE_ARGUMENTS, Tiles, new_lse
+from radial_attn.kernels.launch import SIZE_ARGUMENTS, Pools, Tiles, new_lse
 from radial_attn.kernels.quantise import int8_step, quantise_keys, to_int8
 from radial_attn.kernels.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
 
@@ -43,28 +39,20 @@ class _Place(NamedTuple):
     token: gl.tensor  # the first query
 
 
-class _Pipes(NamedTuple):
-    q: Channel  # a slot for each warpgroup, which later stages its output there
-    k: Channel
-    v: Channel
-    votes: Shared  # for each warpgroup, whether it needs a second sweep
-    voted: Shared
-
-
 @gluon.jit
-def _load(sources: gl.tuple, pipes: _Pipes, place: _Place, row: Row) -> None:
+def _load(sources: gl.tuple, pipes: Pipes, place: _Place, row: Row, far: Far) -> None:
     """The loading warp."""
     for group in gl.static_range(gl.constexpr(pipes.q.tiles.shape[0])):
         send(pipes.q, group, sources[0], place.batch, place.head, place.token + 64 * group)
-    _load_row(sources, pipes, place, row, 0)
+    _load_row(sources, pipes, place, row, far, 0)
     if sources[2].dtype == gl.bfloat16:  # noqa: SIM102 (decided at compile time)
         if _second_sweep_wanted(pipes):
-            _load_row(sources, pipes, place, row, row.count + 1)
+            _load_row(sources, pipes, place, row, far, _tiles(row, far))
 
 
 @gluon.jit
-def _load_row(sources: gl.tuple, pipes: _Pipes, place: _Place, row: Row, step: gl.tensor) -> None:
-    _, k, v = sources
+def _load_row(sources: gl.tuple, pipes: Pipes, place: _Place, row: Row, far: Far, step: gl.tensor) -> None:
+    k, v = sources[1], sources[2]
     KEYS: gl.constexpr = k.block_shape[2]
     # int8 keys were stored with the edge window already slid.
     send(pipes.k, step, k, place.batch, place.kv_head, row.edge * KEYS if k.dtype == gl.int8 else row.edge_at)
@@ -75,6 +63,16 @@ def _load_row(sources: gl.tuple, pipes: _Pipes, place: _Place, row: Row, step: g
         send(pipes.v, step + j, v, place.batch, place.kv_head, v_at)
         v_at = k_at
     send(pipes.v, step + row.count, v, place.batch, place.kv_head, v_at)
+    if len(far) > 0:
+        for j in range(far.count):
+            send(pipes.k, step + row.count + 1 + j, sources[3], place.batch, place.kv_head, j * KEYS)
+            send(pipes.v, step + row.count + 1 + j, sources[4], place.batch, place.kv_head, j * KEYS)
+
+
+@gluon.jit
+def _tiles(row: Row, far: Far) -> gl.tensor:
+    """How many one sweep takes."""
+    return row.count + 1 + (far.count if len(far) > 0 else 0)
 
 
 @gluon.jit
@@ -85,9 +83,10 @@ def _attend(
     scale: gl.tensor,
     k_scales: gl.tensor,
     k_mean: gl.tensor,
-    pipes: _Pipes,
+    pipes: Pipes,
     place: _Place,
     row: Row,
+    far: Far,
     GROUP: gl.constexpr,
 ) -> None:
     """A warpgroup: the output and log-sum-exp of 64 queries."""
@@ -103,14 +102,14 @@ def _attend(
         q, shift = q_tile, 0.0
 
     FROZEN: gl.constexpr = out.dtype == gl.bfloat16  # float16 weights lack the range
-    acc, total, top = _sweep(q, factor, k_scales, pipes, row, 0, FROZEN)
+    acc, total, top = sweep(q, factor, k_scales, pipes, row, far, 0, FROZEN)
     if FROZEN:
         _vote(pipes, _overflowed(acc, total), GROUP)
         if _second_sweep_wanted(pipes):
-            acc, total, top = _sweep(q, factor, k_scales, pipes, row, row.count + 1, False)
+            acc, total, top = sweep(q, factor, k_scales, pipes, row, far, _tiles(row, far), False)
 
     token = place.token + 64 * GROUP
-    result = acc * _per_row(gl.where(total == 0, 0.0, 1.0 / total), acc)
+    result = acc * per_row(gl.where(total == 0, 0.0, 1.0 / total), acc)
     write_back(pipes.q, GROUP, result, out, place.batch, place.head, token)
     query = token + gl.arange(0, 64, ROWS)
     gl.store(lse + query, (top + gl.log2(total)) * LN_2 + shift, mask=query < q_tokens)
@@ -127,89 +126,6 @@ def _int8_queries(tile: Shared, k_mean: gl.tensor, SCORES: gl.constexpr) -> tupl
 
 
 @gluon.jit
-def _sweep(
-    q: gl.tensor,
-    q_factor: gl.tensor,
-    k_scales: gl.tensor,
-    pipes: _Pipes,
-    row: Row,
-    step: gl.tensor,
-    FROZEN: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
-    KEYS: gl.constexpr = pipes.k.tiles.shape[3]
-    DIM: gl.constexpr = pipes.v.tiles.shape[4]
-    INT8: gl.constexpr = q.dtype == gl.int8
-    SCORES: gl.constexpr = product_layout(KEYS)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
-    unused = gl.zeros([64, KEYS], gl.int32 if INT8 else gl.float32, product_layout(KEYS, q.dtype.primitive_bitwidth))
-
-    factor = q_factor
-    if INT8:  # scales are fetched one tile ahead and their columns two, so that no load is waited for
-        factor = q_factor * gl.load(k_scales + gl.maximum(row.edge, 0))
-        k_scale = gl.load(k_scales + _column(row, 0))
-        column = _column(row, 1)
-    products = warpgroup_mma(q, receive(pipes.k, step).permute((1, 0)), unused, use_acc=False)
-    release(pipes.k, step)
-    own = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :] >= row.edge_skip
-    scores = gl.where(own, _as_float(products, SCORES), float("-inf"))
-    top = gl.where(row.edge < 0, 0.0, gl.max(scores, 1) * factor)
-    weights = gl.where(own, gl.exp2(scores * factor[:, None] - top[:, None]), 0.0)
-    total = _thread_sums(weights)
-    operand = gl.convert_layout(weights.to(pipes.v.tiles.dtype), WEIGHTS)
-    acc = gl.zeros([64, DIM], gl.float32, product_layout(DIM))
-
-    for j in range(row.count):
-        keys = receive(pipes.k, step + j + 1).permute((1, 0))
-        pending_products = warpgroup_mma(q, keys, unused, use_acc=False, is_async=True)
-        pending_acc = warpgroup_mma(operand, receive(pipes.v, step + j), acc, is_async=True)
-        if INT8:
-            factor = q_factor * k_scale
-            k_scale = gl.load(k_scales + column)
-            column = _column(row, j + 2)
-        products = warpgroup_mma_wait(1, deps=[pending_products])
-        release(pipes.k, step + j + 1)
-        scores = _as_float(products, SCORES)
-        if not FROZEN:
-            new_top = gl.maximum(top, gl.max(scores, 1) * factor)
-            fade = gl.exp2(top - new_top)
-            total *= _per_row(fade, total)
-            top = new_top
-        weights = gl.exp2(scores * factor[:, None] - top[:, None])
-        total += _thread_sums(weights)
-        acc, _ = warpgroup_mma_wait(0, deps=[pending_acc, operand])  # the product reads `operand` until now
-        release(pipes.v, step + j)
-        if not FROZEN:
-            acc *= _per_row(fade, acc)
-        operand = gl.convert_layout(weights.to(operand.dtype), WEIGHTS)
-
-    acc = warpgroup_mma(operand, receive(pipes.v, step + row.count), acc)
-    release(pipes.v, step + row.count)
-    return acc, gl.convert_layout(gl.sum(total, 1), top.type.layout), top
-
-
-@gluon.jit
-def _column(row: Row, j: gl.tensor) -> gl.tensor:
-    return gl.load(row.inner + j, mask=j < row.count, other=0)
-
-
-@gluon.jit
-def _as_float(products: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(products.to(gl.float32), LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """Row sums as four partial sums, one for each thread that holds a part of the row, so that no shuffle is needed."""
-    return gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def _per_row(values: gl.tensor, matrix: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, matrix.type.layout))[:, None]
-
-
-@gluon.jit
 def _overflowed(acc: gl.tensor, total: gl.tensor) -> gl.tensor:
     """Whether any row outgrew its frozen maximum. A NaN total comes from the inputs, and no sweep would mend it."""
     finite = gl.convert_layout(gl.sum(gl.abs(acc), 1), total.type.layout) < float("inf")
@@ -217,14 +133,14 @@ def _overflowed(acc: gl.tensor, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _vote(pipes: _Pipes, wanted: gl.tensor, GROUP: gl.constexpr) -> None:
+def _vote(pipes: Pipes, wanted: gl.tensor, GROUP: gl.constexpr) -> None:
     pipes.votes.index(GROUP).store(gl.full([1], wanted, gl.int32, gl.BlockedLayout([1], [32], [4], [0])))
     sync_threads()  # one thread arrives for all, so the store must be done
     mbarrier.arrive(pipes.voted)
 
 
 @gluon.jit
-def _second_sweep_wanted(pipes: _Pipes) -> gl.tensor:
+def _second_sweep_wanted(pipes: Pipes) -> gl.tensor:
     """The warpgroups share their K and V tiles, so all sweep again if one must."""
     mbarrier.wait(pipes.voted, 0)
     wanted = 0
@@ -233,7 +149,7 @@ def _second_sweep_wanted(pipes: _Pipes) -> gl.tensor:
     return wanted != 0
 
 
-@gluon.jit(do_not_specialize=SIZE_ARGUMENTS)
+@gluon.jit(do_not_specialize=[*SIZE_ARGUMENTS, "q_block"])
 def attention_kernel(
     q: Descriptor,
     k: Descriptor,
@@ -255,6 +171,12 @@ def attention_kernel(
     q_tokens: gl.tensor,
     kv_tokens: gl.tensor,
     GROUPS: gl.constexpr,
+    pool_k: Descriptor = None,
+    pool_v: Descriptor = None,
+    pool_scales: gl.tensor = None,
+    log_counts: gl.tensor = None,
+    pools: gl.tensor = 0,
+    q_block: gl.tensor = 0,
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
     plane = gl.program_id(0) // rows
@@ -267,20 +189,33 @@ def attention_kernel(
     if k.dtype == gl.int8:
         k_scales += (plane // group).to(gl.int64) * gl.cdiv(kv_tokens, KEYS)
         k_mean += (plane // group).to(gl.int64) * k.block_shape[3]
+    sources: gl.tuple = (q, k, v)
+    far: gl.tuple = ()
+    if log_counts is not None:
+        log_counts += (plane.to(gl.int64) * gl.cdiv(q_tokens, q_block) + place.token // q_block) * pools
+        pool_scales += plane // group * (pools // KEYS)
+        sources, far = (q, k, v, pool_k, pool_v), Far(pools // KEYS, log_counts, pool_scales)
 
-    pipes = _Pipes(
+    pipes = Pipes(
         new_channel(q, GROUPS, 1),
         new_channel(k, _STAGES, GROUPS),
         new_channel(v, _STAGES, GROUPS),
         gl.allocate_shared_memory(gl.int32, [GROUPS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_barriers(1, GROUPS).index(0),
     )
-    work = out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row
-    specialise(_attend, work, _load, ((q, k, v), pipes, place, row), GROUPS)
+    work = out, lse, q_tokens, scale, k_scales, k_mean, pipes, place, row, far
+    specialise(_attend, work, _load, (sources, pipes, place, row, far), GROUPS)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, kv_lengths: Tensor | None, scale: float, int8: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiles: Tiles,
+    kv_lengths: Tensor | None,
+    scale: float,
+    int8: bool,
+    pools: Pools | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Tiles are 64 or 128 on each side, and the head size is at most 128."""
     batch, _, heads, dim = q.shape
@@ -298,5 +233,20 @@ def attention(
         scale,
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
+        **({} if pools is None else _pool_arguments(pools, tiles.width, padded_dim, k_mean if int8 else None)),
     )
     return out.contiguous(), lse
+
+
+def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor | None) -> dict[str, object]:
+    keys, scales = pools.k, pools.log_counts  # only int8 reads the scales
+    if int8_mean is not None:
+        keys, scales, _ = quantise_keys(keys, None, width, padded_dim, int8_mean)
+    return {
+        "pool_k": descriptor(keys, width, padded_dim),
+        "pool_v": descriptor(pools.v, width, padded_dim),
+        "pool_scales": scales,
+        "log_counts": pools.log_counts,
+        "pools": pools.k.shape[1],
+        "q_block": pools.q_block,
+    }

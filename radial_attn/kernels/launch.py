@@ -48,6 +48,15 @@ class Tiles(NamedTuple):
         }
 
 
+class Pools(NamedTuple):
+    """The far field as extra keys. Their number is a multiple of 128."""
+
+    k: Tensor  # [batch, pools, K's heads, dim]
+    v: Tensor
+    log_counts: Tensor  # contiguous [batch, heads, block rows, pools]: log2 of how many members the row skips
+    q_block: int
+
+
 # Triton would otherwise compile afresh whenever one of these is 1 or a multiple of 16.
 SIZE_ARGUMENTS = ("has_lengths", "rows", "head_rows", "heads", "group", "q_tokens", "kv_tokens")
 

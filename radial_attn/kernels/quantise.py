@@ -66,10 +66,14 @@ def _quantise(
     tl.store(target, to_int8(x * (1.0 / step)))
 
 
-def quantise_keys(k: Tensor, kv_lengths: Tensor | None, tile: int, padded_dim: int) -> Int8Keys:
+def quantise_keys(
+    k: Tensor, kv_lengths: Tensor | None, tile: int, padded_dim: int, mean: Tensor | None = None
+) -> Int8Keys:
+    """`mean` is that of other keys, with which these share a softmax."""
     batch, tokens, heads, dim = k.shape
     lengths, tiles = key_counts(kv_lengths, k), triton.cdiv(tokens, tile)
-    mean = torch.nn.functional.pad(_sampled_mean(k, lengths), (0, padded_dim - dim)).contiguous()
+    if mean is None:
+        mean = torch.nn.functional.pad(_sampled_mean(k, lengths), (0, padded_dim - dim)).contiguous()
     keys = k.new_empty((batch, heads, tiles * tile, padded_dim), dtype=torch.int8)
     scales = k.new_empty((batch, heads, tiles), dtype=torch.float32)
     _quantise[(batch * heads * tiles,)](

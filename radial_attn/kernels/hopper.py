@@ -1,8 +1,8 @@
 """Block-sparse attention for Hopper (sm90), warp-specialised in Gluon.
 
 A program owns one tile of queries in one head. One warp loads the row's K and V tiles by TMA (`_load`). Each warpgroup
-owns 64 of the queries (`_attend`), and starts the next score product before the current value product has finished.
-The far field's pools follow the row as a few more tiles.
+owns 64 of the queries (`_attend`), and starts the next score product before the current value product has finished
+(`hopper_sweep.py`). The far field's pools follow the row as a few more tiles.
 """
 
 from typing import NamedTuple

@@ -56,7 +56,8 @@ class TestFarField:
     )
     def test_ragged_blocks_and_any_head_size(self, ours, tokens, kv_tokens, block, dim):
         inputs = ours.inputs(tokens, heads=1, dim=dim, kv_tokens=kv_tokens)
-        check_far_field(ours, *inputs, scattered(tokens, block, kv_tokens=kv_tokens), scale=1.3 * dim**-0.5)
+        scale = min(0.2, 1.3 * dim**-0.5) if ours.name in BUDGETS else 0.2  # int8's error grows with the scores
+        check_far_field(ours, *inputs, scattered(tokens, block, kv_tokens=kv_tokens), scale=scale)
 
     @pytest.mark.parametrize("layout_heads", [None, 4])
     def test_grouped_heads(self, ours, layout_heads):
@@ -115,6 +116,16 @@ class TestFarField:
         layout = BlockLayout.from_dense(torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 1]]).bool())
         assert far_field.FarField.of(layout, DEVICE).pooled.tolist() == list(range(256))
         check_far_field(ours, *ours.inputs(384, heads=1), layout)
+
+
+@pytest.mark.parametrize("ours", subjects("int8"), indirect=True)
+@pytest.mark.usefixtures("few_pools")
+def test_int8_takes_a_choice_and_the_far_field_without_a_gpu_too(ours):
+    layout, inputs = scattered(300), ours.inputs(300, heads=1)
+    want = check_far_field(ours, *inputs, layout, scale=0.125)
+    masks = BlockLayout.from_dense(torch.stack([torch.ones(3, 3).bool(), layout.to_dense()]), 300)
+    got, _ = refined_attention(*inputs, masks, None, 0.125, ours.name, True, torch.tensor([1], device=DEVICE))
+    assert torch.equal(got, want)
 
 
 def test_the_far_field_is_dense_attention_where_keys_repeat(ours, monkeypatch):

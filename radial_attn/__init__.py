@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from radial_attn.grid import TokenGrid
     from radial_attn.layout import BlockLayout, DeviceLayout
     from radial_attn.masks.radial_rule import RadialPattern, radial_layout
+    from radial_attn.ops.adaptive.attention import adaptive_attention
     from radial_attn.ops.attention import sparse_attention
     from radial_attn.runtime import Runtime
     from radial_attn.training import finetune
@@ -27,6 +28,7 @@ __all__ = [
     "RadialPattern",
     "Runtime",
     "TokenGrid",
+    "adaptive_attention",
     "apply",
     "compare",
     "finetune",
@@ -43,6 +45,7 @@ _HOMES = {
     "grid": ("TokenGrid",),
     "layout": ("BlockLayout", "DeviceLayout"),
     "masks.radial_rule": ("RadialPattern", "radial_layout"),
+    "ops.adaptive.attention": ("adaptive_attention",),
     "ops.attention": ("sparse_attention",),
     "runtime": ("Runtime",),
     "training": ("finetune",),

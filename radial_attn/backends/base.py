@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import Pools
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.layout.block_layout import BlockLayout
 
 Plan = TypeVar("Plan")
@@ -25,6 +25,7 @@ class Feature(Enum):
     FAR_FIELD = "it does not take far_field"
     HEAD_CHOICE = "it does not take min_recall"
     DEVICE_LAYOUT = "it does not take a DeviceLayout"
+    ADAPTIVE = "it does not take the adaptive pattern"
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,24 @@ class Backend(ABC, Generic[Plan]):
         self, plan: Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
     ) -> tuple[Tensor, Tensor]:
         """With `FAR_FIELD`: `forward`, with the pools in the same softmax."""
+        raise NotImplementedError
+
+    def tile_width(self, problem: Problem) -> int:
+        """With `ADAPTIVE` and `gpu_kernels`: the keys in a tile that `forward_reordered` takes."""
+        raise NotImplementedError
+
+    def forward_reordered(
+        self,
+        tiles: Tiles,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor,
+        scale: float,
+        pools: Pools,
+        reordering: Reordering,
+    ) -> None:
+        """With `ADAPTIVE` and `gpu_kernels`: `forward_with_pools` for one item, whose queries the kernel reorders."""
         raise NotImplementedError
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Plan, ...]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_half
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.common.launch import Pools, Tiles
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.kernels.configs import SM90, TileConfig
 
 
@@ -39,6 +39,21 @@ class Hopper(TiledBackend):
         from radial_attn.kernels.sm90.forward import attention
 
         return attention(q, k, v, plan, kv_lengths, scale, self.int8, pools)
+
+    def forward_reordered(
+        self,
+        tiles: Tiles,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor,
+        scale: float,
+        pools: Pools,
+        reordering: Reordering,
+    ) -> None:
+        from radial_attn.kernels.sm90.forward import attention
+
+        attention(q, k, v, tiles, kv_lengths, scale, self.int8, pools, reordering)
 
     def backward(
         self,

@@ -9,7 +9,7 @@ from radial_attn.backends.base import Backend, Feature, Problem, why_too_small
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.common.launch import Pools, Tiles
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.layout import BlockLayout
 
 _Plan = tuple[TiledBackend, Tiles]
@@ -56,6 +56,23 @@ class Int8(Backend[_Plan]):
     ) -> tuple[Tensor, Tensor]:
         kernel, tiles = plan
         return kernel.forward_with_pools(tiles, q, k, v, kv_lengths, scale, pools)
+
+    def tile_width(self, problem: Problem) -> int:
+        return self._kernel(problem).tile_width(problem)
+
+    def forward_reordered(
+        self,
+        tiles: Tiles,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor,
+        scale: float,
+        pools: Pools,
+        reordering: Reordering,
+    ) -> None:
+        kernel = self._kernel(Problem(q.device, q.dtype, q.shape[3]))
+        kernel.forward_reordered(tiles, q, k, v, kv_lengths, scale, pools, reordering)
 
     def _kernel(self, problem: Problem) -> TiledBackend:
         if self.hopper.why_not(problem):

@@ -8,7 +8,7 @@ from torch import Tensor
 from radial_attn.backends.base import Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.common.launch import Pools, Tiles
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.kernels.configs import TileConfig, portable_config
 
 
@@ -43,6 +43,22 @@ class Portable(TiledBackend):
         result = self.forward(plan, q, k, v, kv_lengths, scale)
         far_field.extend(q, pools, *result, scale, arch_of(q.device))
         return result
+
+    def forward_reordered(
+        self,
+        tiles: Tiles,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor,
+        scale: float,
+        pools: Pools,
+        reordering: Reordering,
+    ) -> None:
+        from radial_attn.kernels.portable import far_field, forward
+
+        result = forward.attention(q, k, v, tiles, kv_lengths, scale, self.int8, arch_of(q.device), reordering)
+        far_field.extend(q, pools, *result, scale, arch_of(q.device), reordering)
 
     def backward(
         self,

@@ -61,6 +61,9 @@ class TiledBackend(Backend[Tiles]):
     def with_head_choice(self, plan: Tiles, choice: Tensor) -> Tiles:
         return plan.with_head_choice(choice)
 
+    def tile_width(self, problem: Problem) -> int:
+        return self.config(problem.device).forward[1]
+
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, ...]:
         config = self.config(q.device)
         return _tiles(layout, config.dq, q.device), _tiles(layout.transpose(), config.dkv, q.device)

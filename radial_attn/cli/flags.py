@@ -38,8 +38,8 @@ SIZE: Flags = {
 MASK: Flags = {
     "pattern": flag(
         str,
-        "The mask: radial is the model's own, wan and hunyuan name one, and dense is none.",
-        metavar="radial|dense|wan|hunyuan",
+        "The mask: radial is the model's own, adaptive follows the contents, and dense is none.",
+        metavar="radial|adaptive|dense|wan|hunyuan",
     ),
     "decay_factor": flag(
         float | None,
@@ -49,7 +49,12 @@ MASK: Flags = {
     ),
     "block_size": flag(int | None, "The tokens along a block's side, by default 128.", metavar="128|64"),
 }
-DENSITY: Flags = {"density": flag(float | None, "The largest share of blocks to keep, in place of --decay-factor.")}
+DENSITY: Flags = {
+    "density": flag(
+        float | None,
+        "The largest share of blocks to keep, in place of --decay-factor. For adaptive it is 0.15 by default.",
+    )
+}
 KERNELS: Flags = {
     "dense_layers": flag(int | None, "The number of first layers that stay dense.", "--dense-layers", "--dense_layers"),
     "backend": flag(

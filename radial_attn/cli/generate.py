@@ -70,12 +70,15 @@ _FLAGS: dict[str, Flags] = {
         "dense_steps": flag(
             str | None, "The first steps that stay dense.", "--dense-steps", "--dense_timesteps", metavar=_STEPS
         ),
+        "warmup_density": flag(float | None, "With --pattern adaptive, run those first steps at this density."),
         "dense_last_steps": flag(str | None, "The last steps that stay dense.", metavar=_STEPS),
         **KERNELS,
     },
     "Fidelity": {
         "far_field": flag(bool, "Let the skipped blocks take part, through pools of similar keys.", "--far-field"),
-        "measure": flag(bool, "Report the share of attention that each head keeps.", "--measure"),
+        "measure": flag(
+            bool, "Report each layer's error, and the share of attention that each head keeps.", "--measure"
+        ),
         "min_recall": flag(float | None, "Give each head the sparsest mask that keeps this share of its attention."),
         "calibration": flag(Path | None, "Follow this file for --min-recall, in place of measuring."),
         "save_calibration": flag(Path | None, "Save what --min-recall measures to this file."),

@@ -79,7 +79,7 @@ class Job:
             attention["pattern"] += hashlib.sha256(
                 layout.indptr.numpy().tobytes() + layout.indices.numpy().tobytes()
             ).hexdigest()
-        for name in ("far_field", "min_recall", "calibration"):
+        for name in ("far_field", "min_recall", "calibration", "warmup_density"):
             if not attention[name]:  # a batch's file names come from this, and must outlast the adding of settings
                 del attention[name]
         return {

@@ -12,6 +12,7 @@ from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout, BlockSize
 from radial_attn.layout.device_layout import DeviceLayout
 from radial_attn.masks.radial_rule import RadialPattern
+from radial_attn.ops.adaptive.rule import AdaptiveRule
 
 
 class MaskSettings(Protocol):
@@ -27,6 +28,10 @@ class MaskSettings(Protocol):
     def decay_factor(self) -> float | None: ...
     @property
     def min_recall(self) -> float | None: ...
+    @property
+    def far_field(self) -> bool: ...
+    @property
+    def backend(self) -> str: ...
 
 
 class AttentionCall(NamedTuple):
@@ -35,6 +40,7 @@ class AttentionCall(NamedTuple):
     Attributes:
         q: The queries, `[batch, tokens, heads, head_dim]`.
         k: The keys, `[batch, tokens, kv_heads, head_dim]`.
+        v: The values, shaped like `k`.
         kv_lengths: Each item's valid keys, `[batch]`, or None if there is no padding.
         scale: The factor of the scores.
         recall: Each head's recall under each head of the selector's layout, if that was measured.
@@ -43,6 +49,7 @@ class AttentionCall(NamedTuple):
 
     q: Tensor
     k: Tensor
+    v: Tensor
     kv_lengths: Tensor | None
     scale: float
     recall: Tensor | None
@@ -52,7 +59,7 @@ class AttentionCall(NamedTuple):
 class Selection(NamedTuple):
     """The blocks of one call. With `choice`, integers `[heads]` on the device, head `h` runs layout `choice[h]`."""
 
-    layout: BlockLayout | DeviceLayout
+    layout: BlockLayout | DeviceLayout | AdaptiveRule
     choice: Tensor | None = None
 
 
@@ -64,8 +71,8 @@ class Selector(ABC):
         density: The lowest share of blocks that it expects to keep. `backend="auto"` runs dense if that gains nothing.
 
     Attributes:
-        layout: The `BlockLayout` that it selects from. Without one it selects a `DeviceLayout`, and then takes neither
-            `measure` nor `far_field`.
+        layout: The `BlockLayout` that it selects from. Without one its blocks are made on the device, and then it
+            takes no `far_field`.
         head_densities: The density of each head of `layout`.
         is_fixed: Whether every call gets the same blocks.
         needs_recall: Whether `select` reads `call.recall`. Dense calls are then measured too.
@@ -113,7 +120,9 @@ class Mask(ABC):
     """A rule for which blocks to compute. Pass one as `pattern`, or offer it by name in a module's `MASKS`.
 
     Attributes:
-        takes: Those of `density`, `decay_factor` and `min_recall` that it heeds. The others are refused.
+        takes: Those of `density`, `warmup_density`, `decay_factor` and `min_recall` that it heeds. The others are
+            refused. For the warm-up it is prepared once more, with that as its `density`.
+        default_density: The `density` that it gets if the user gives none.
 
     Example:
         >>> class OwnBlock(Mask):
@@ -125,6 +134,10 @@ class Mask(ABC):
     """
 
     takes: tuple[str, ...] = ()
+    default_density: float | None = None
+
+    def check(self, settings: MaskSettings) -> None:  # noqa: B027 (most masks have nothing to add)
+        """Raise `InputError` for any other setting that it cannot serve. This comes before a model is loaded."""
 
     @abstractmethod
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:

@@ -102,7 +102,7 @@ def sparse_attention(
     if far_field:
         out, lse = refined_attention(q, k, v, layout, kv_lengths, scale, backend, far_field=True)
     else:
-        if _needs_gradients(q, k, v):
+        if needs_gradients(q, k, v):
             check_backend(backend, Feature.GRADIENTS)
             backend = AUTO_WITH_GRADIENTS if backend == "auto" else backend
         out, lse = sparse_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, return_lse)
@@ -131,7 +131,7 @@ def refined_attention(
     """For arguments that are known to fit. With `choice`, head `h` runs the layout's head `choice[h]`."""
     setting = "far_field" if far_field else "min_recall"
     check_backend(backend, Feature.FAR_FIELD if far_field else Feature.HEAD_CHOICE)
-    if _needs_gradients(q, k, v):
+    if needs_gradients(q, k, v):
         raise InputError(f"{setting} has no gradients; train without it, or generate under torch.no_grad()")
     return refined_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, far_field, choice)
 
@@ -147,7 +147,7 @@ def _device_layout_attention(
     far_field: bool,
 ) -> tuple[Tensor, Tensor]:
     check_backend(backend, Feature.DEVICE_LAYOUT)
-    if far_field or _needs_gradients(q, k, v):
+    if far_field or needs_gradients(q, k, v):
         lack = "no far field; leave out far_field" if far_field else "no gradients; call it under torch.no_grad()"
         raise InputError(f"a DeviceLayout has {lack}, or use a BlockLayout")
     _check_device_layout(layout, q, k)
@@ -180,7 +180,7 @@ def _check_device_layout(layout: DeviceLayout, q: Tensor, k: Tensor) -> None:
             raise InputError(f"{name} must be [{batch}, {tensor.shape[2]}, {tensor.shape[1]}] on {q.device}")
 
 
-def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 

@@ -34,6 +34,17 @@ def sampled_recall(
     return _recall_op(q.detach(), k.detach(), *geometry, *among, kv_lengths, scale, use_kernels)
 
 
+def block_weights(q: Tensor, k: Tensor, lengths: Tensor, block: int, scale: float, use_kernels: bool) -> Tensor:
+    """Dense attention's weight on each block of keys, as float32 `[batch, heads, queries, blocks]`."""
+    if use_kernels:
+        from radial_attn.kernels.portable.block_scores import block_scores
+
+        scores = block_scores(q, k, lengths, block, scale, arch_of(q.device))
+    else:
+        scores = _block_scores(q, k, lengths, block, scale)
+    return scores.mT.softmax(3).float()  # on a GPU, far faster along the last axis
+
+
 def sparsest_meeting(recall: Tensor, budget: float) -> Tensor:
     """For each head, the first layout whose recall meets the budget, or else the last. NaN meets none."""
     return (~(recall[..., :-1] >= budget)).long().cumprod(-1).sum(-1)
@@ -61,15 +72,10 @@ def _recall_op(
 
     with working_on(q.device):
         queries, kept = cached_plan(indices, ("recall", start, end, q.device), q.device, plan)
-        arguments = q[:, queries], k, key_counts(kv_lengths, k), block, scale
-        if use_kernels:
-            from radial_attn.kernels.portable.block_scores import block_scores
-
-            scores = block_scores(*arguments, arch_of(q.device))
-        else:
-            scores = _block_scores(*arguments)
-        weights = scores.mT.softmax(3).float().flatten(2)  # on a GPU, far faster along the last axis
-        return (weights @ kept[..., : scores.shape[2]].flatten(1).T).amin(0).div_(len(queries)).clamp_(max=1)
+        weights = block_weights(q[:, queries], k, key_counts(kv_lengths, k), block, scale, use_kernels)
+        return (
+            (weights.flatten(2) @ kept[..., : weights.shape[3]].flatten(1).T).amin(0).div_(len(queries)).clamp_(max=1)
+        )
 
 
 @_recall_op.register_fake

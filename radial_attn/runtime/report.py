@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from radial_attn.grid import TokenGrid
+from radial_attn.runtime.layer_errors import LayerErrors
 from radial_attn.runtime.recall_map import RecallMap
 from radial_attn.runtime.settings import Settings
 
@@ -28,6 +29,7 @@ class Report:
         saved_flops: The part of that which was skipped.
         notes: Why attention ran dense where sparse might be expected, and other warnings.
         recall: What `measure` or `min_recall` found in the sparse calls.
+        error: What `measure` found of their error against dense attention.
 
     Example:
         >>> import radial_attn
@@ -50,6 +52,7 @@ class Report:
     saved_flops: int = 0
     notes: tuple[str, ...] = ()
     recall: RecallMap | None = None
+    error: LayerErrors | None = None
 
     @property
     def calls(self) -> int:
@@ -63,7 +66,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report in the types that JSON has, with a `version`."""
-        parts = {name: asdict(part) for name in ("grid", "recall") if (part := getattr(self, name)) is not None}
+        parts = {
+            name: asdict(part) for name in ("grid", "recall", "error") if (part := getattr(self, name)) is not None
+        }
         parts |= {"settings": self.settings.to_dict()}
         return {
             "version": REPORT_VERSION,
@@ -81,6 +86,7 @@ class Report:
             rows.append(("tokens", f"{self.grid.frames} frames x {self.grid.tokens_per_frame:,}{text}"))
         if self.sparse_calls:
             far = ", with the far field" if self.settings.far_field else ""
+            far += ", adaptive" if self.settings.pattern == "adaptive" else ""
             rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}{far}"))
         if self.dense_calls:
             rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))
@@ -90,6 +96,8 @@ class Report:
             rows.append(("steps", f"{self.sparse_steps} of {self.steps} sparse"))
         if self.calls:
             rows.append(("saved", f"{self.saved_share:.0%} of self-attention's FLOPs"))
+        if self.error is not None:
+            rows += [("error", self.error.summary()), *(("", line) for line in str(self.error).splitlines())]
         if self.recall is not None:
             rows.append(("recall", self.recall.summary()))
             rows += [("", line) for line in str(self.recall).splitlines() if self.settings.measure]

@@ -17,10 +17,13 @@ from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout, block_shape
-from radial_attn.layout.device_layout import DeviceLayout
-from radial_attn.masks.base import AttentionCall, FixedSelector, Mask, Selector
+from radial_attn.masks.adaptive import AdaptiveSelector
+from radial_attn.masks.base import AttentionCall, FixedSelector, Mask, Selection, Selector
 from radial_attn.masks.radial_rule import BLOCK_SIZES
+from radial_attn.ops.adaptive.attention import attend_adaptively
+from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import refined_attention, sparse_attention
+from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall
 from radial_attn.runtime.settings import Settings
 
@@ -30,11 +33,15 @@ STOCK_BACKEND = "stock"  # in a report, the host's own attention
 
 @dataclass(frozen=True)
 class Probe:
-    """What a call measures before it attends: the recall of `layout` over the video tokens `range(*video)`."""
+    """What a call measures over the video tokens `range(*video)`: its recall, and with `of_error` its error too.
 
-    layout: BlockLayout
+    The recall of a `layout` is measured before the call attends, so that its selector can choose by it.
+    """
+
+    layout: BlockLayout | None
     video: tuple[int, int]
     use_kernels: bool
+    of_error: bool = False
 
 
 class CallRecord:
@@ -43,12 +50,14 @@ class CallRecord:
     Attributes:
         planned_choice: From the selector, on the device.
         recalls: The probe's results: one, or one for each sample of a model that attends them in turn.
-        densities: Likewise, those of the layouts that were made on the device.
+        errors: Likewise.
+        densities: Likewise, those of the `DeviceLayout`s.
     """
 
     def __init__(self, planned_choice: Tensor | None = None) -> None:
         self.planned_choice = planned_choice
         self.recalls: tuple[Tensor, ...] = ()
+        self.errors: tuple[Tensor, ...] = ()
         self.densities: tuple[Tensor, ...] = ()
 
 
@@ -80,7 +89,7 @@ class Route:
     ) -> Tensor:
         """Tensors are `[batch, tokens, heads, head_dim]`. They may lack the end of the text, as Mochi's do."""
         recall, tokens = None, q.shape[1]
-        if (probe := self.probe) is not None:
+        if (probe := self.probe) is not None and probe.layout is not None:
             recall = sampled_recall(q, k, probe.layout, probe.video, kv_lengths, scale, probe.use_kernels)
             record.recalls = (*record.recalls, recall)
         if self.selector is None:
@@ -89,14 +98,34 @@ class Route:
             q, k, v = (F.pad(t, (0, 0, 0, 0, 0, self.tokens - tokens)) for t in (q, k, v))
             if kv_lengths is None:
                 kv_lengths = torch.full(q.shape[:1], tokens, dtype=torch.int32, device=q.device)
-        layout, choice = self.selector.select(AttentionCall(q, k, kv_lengths, scale, recall, record.planned_choice))
-        if isinstance(layout, DeviceLayout):
-            record.densities = (*record.densities, layout.density)
-        if choice is None or isinstance(layout, DeviceLayout):
-            out = sparse_attention(q, k, v, layout, kv_lengths, scale, self.backend, far_field=self.far_field)
-        else:
-            out = refined_attention(q, k, v, layout, kv_lengths, scale, self.backend, self.far_field, choice)[0]
+        call = AttentionCall(q, k, v, kv_lengths, scale, recall, record.planned_choice)
+        sample = None
+        if probe is not None and probe.of_error:
+            sample = DenseSample.of(q, k, v, probe.video, kv_lengths, scale, probe.use_kernels)
+        out = self._over(self.selector.select(call), call, record, sample)
+        if sample is not None:
+            record.errors = (*record.errors, sample.error(out))
         return out if tokens == self.tokens else out[:, :tokens]
+
+    def _over(
+        self, selection: Selection, call: AttentionCall, record: CallRecord, sample: DenseSample | None
+    ) -> Tensor:
+        """Attend over the selected blocks. With a `sample`, the recall of those made on the device is recorded."""
+        (layout, choice), (q, k, v, kv_lengths, scale, _, _) = selection, call
+        if isinstance(layout, BlockLayout):
+            if choice is None:
+                return sparse_attention(q, k, v, layout, kv_lengths, scale, self.backend, far_field=self.far_field)
+            return refined_attention(q, k, v, layout, kv_lengths, scale, self.backend, self.far_field, choice)[0]
+        if isinstance(layout, AdaptiveRule):
+            out, recall = attend_adaptively(q, k, v, kv_lengths, layout, scale, self.backend, sample is not None)
+            record.recalls += () if sample is None else (recall,)
+            return out
+        out, lse = sparse_attention(
+            q, k, v, layout, kv_lengths, scale, self.backend, return_lse=True, far_field=self.far_field
+        )
+        record.recalls += () if sample is None else (sample.recall(lse),)
+        record.densities = (*record.densities, layout.density)
+        return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +137,7 @@ class Routes:
         stock: The host's own dense attention.
         dense: The fastest way to run a dense layer.
         is_quantized: Whether that way is the backend's own 8-bit attention, which the user has asked for by name.
+        warmup: The way to run the warm-up at its own density, if it has one that gains anything.
     """
 
     grid: TokenGrid
@@ -118,6 +148,7 @@ class Routes:
     stock: Route
     dense: Route
     is_quantized: bool = False
+    warmup: Route | None = None
 
     @classmethod
     def choose(cls, grid: TokenGrid, problem: Problem, is_padded: bool, mask: Mask, settings: Settings) -> "Routes":
@@ -125,11 +156,12 @@ class Routes:
         selector, stock = mask.prepare(grid, settings), Route(grid.tokens)
         _check_selector(selector, settings)
         layout, gradients = selector.layout, Feature.GRADIENTS in problem.needs
-        q_block, kv_block = block_shape(selector.block_size)
+        (q_block, kv_block), is_adaptive = block_shape(selector.block_size), isinstance(selector, AdaptiveSelector)
         needs = {
             Feature.GRADIENTS: gradients and settings.backend == "auto",  # a named one may yet get frozen weights
             Feature.FAR_FIELD: settings.far_field,
-            Feature.DEVICE_LAYOUT: layout is None,
+            Feature.DEVICE_LAYOUT: layout is None and not is_adaptive,
+            Feature.ADAPTIVE: is_adaptive,
             Feature.HEAD_CHOICE: layout is not None and not selector.is_fixed,
             Feature.PER_HEAD: len(selector.head_densities) > 1,
         }
@@ -140,17 +172,21 @@ class Routes:
         ):
             return cls(grid, problem.device, selector, reason, stock, stock, stock)
 
-        probe = None if layout is None else Probe(layout, (grid.video_start, grid.video_end), backend.gpu_kernels)
+        probe = Probe(layout, (grid.video_start, grid.video_end), backend.gpu_kernels)
         if selector.needs_recall:  # dense calls are measured too, so that a saved calibration covers them
             stock = replace(stock, probe=probe)
-        sparse = Route(
-            grid.tokens, selector, backend.name, True, settings.far_field, probe if settings.measure else stock.probe
-        )
+        measured = replace(probe, of_error=True) if settings.measure else stock.probe
+        sparse, warmup = Route(grid.tokens, selector, backend.name, True, settings.far_field, measured), None
+        if settings.warmup_density is not None:
+            first = mask.prepare(grid, replace(settings, density=settings.warmup_density))
+            gains = settings.backend != "auto" or not backend.why_no_gain(grid.tokens, first.density, problem.device)
+            if gains and first.density < 1:
+                warmup = replace(sparse, selector=first, probe=measured and replace(measured, layout=first.layout))
         dense = stock
         if not gradients and (dense_backend := _dense_backend(backend, problem, is_padded)):
             dense = replace(stock, selector=FixedSelector(BlockLayout.full(grid.tokens)), backend=dense_backend.name)
         is_quantized = dense is not stock and backend.runs_dense_steps and not backend.exact
-        return cls(grid, problem.device, selector, None, sparse, stock, dense, is_quantized)
+        return cls(grid, problem.device, selector, None, sparse, stock, dense, is_quantized, warmup)
 
 
 def attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -161,9 +197,9 @@ def attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 def _check_selector(selector: Selector, settings: Settings) -> None:
-    if selector.layout is None and (settings.measure or settings.far_field):
-        raise InputError(f"{settings.pattern!r} makes its layouts on the device, so leave out measure and far_field")
-    if settings.measure and selector.block_size not in BLOCK_SIZES:
+    if selector.layout is None and settings.far_field:
+        raise InputError(f"{settings.pattern!r} makes its layouts on the device, so leave out far_field")
+    if settings.measure and selector.layout is not None and selector.block_size not in BLOCK_SIZES:
         raise InputError(f"measure needs square blocks of 64 or 128, not {selector.block_size}; reblock the layout")
 
 

@@ -205,10 +205,11 @@ class Runtime:
         self, routes: Routes, layer: str, depth: int, prefers_stock: bool = False
     ) -> tuple[Route, CallRecord]:
         """The route of a layer at this step. `prefers_stock` says that the user has chosen the host's dense kernel."""
-        if routes.no_gain or self._step_is_dense() or depth < (self.settings.dense_layers or 0):
+        route = None if routes.no_gain else self._route_of_step(routes)
+        if route is None or route.selector is None or depth < (self.settings.dense_layers or 0):
             return routes.stock if prefers_stock and not routes.is_quantized else routes.dense, CallRecord()
-        choice = routes.selector.planned_choice(layer, self.step, self.total)
-        return routes.sparse, CallRecord(None if choice is None else upload(choice, routes.device))
+        choice = route.selector.planned_choice(layer, self.step, self.total)
+        return route, CallRecord(None if choice is None else upload(choice, routes.device))
 
     def finish_calls(self, routes: Routes, calls: Sequence[FinishedCall], bypassed_flops: Sequence[int] = ()) -> None:
         """Count the calls of one forward. If they measured recall, the host waits for it once."""
@@ -223,21 +224,24 @@ class Runtime:
         for routes, group in groupby(waiting, key=lambda entry: entry[0]):
             self.finish_calls(routes, [call for _, call in group])
 
-    def _step_is_dense(self) -> bool:
+    def _route_of_step(self, routes: Routes) -> Route | None:
+        """None if the step is dense."""
         settings = self.settings
         if settings.always_dense:
-            return True
+            return None
         if self.step is None:
             if settings.dense_steps or settings.dense_last_steps:
                 self.warn(
                     "the denoising step is unknown, so no step is kept dense; call set_step(i, total) in your own "
                     "loop, apply the patch to the pipeline that runs, or pass dense_steps=0"
                 )
-            return False
+            return routes.sparse
+        if routes.warmup is not None and self.step in settings.warmup_steps(self.total):
+            return routes.warmup
         sparse = settings.sparse_steps(self.total)
         if not sparse:
             self.warn(f"dense_steps and dense_last_steps cover all {self.total} steps; lower them to gain any speed")
-        return self.step not in sparse
+        return routes.sparse if self.step in sparse else None
 
 
 def _torch_attention(kv_lengths: Tensor | None, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

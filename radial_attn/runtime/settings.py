@@ -36,6 +36,7 @@ class Settings:
     measure: bool = False
     min_recall: float | None = None
     calibration: str | os.PathLike[str] | None = None
+    warmup_density: float | None = None
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
@@ -56,7 +57,18 @@ class Settings:
             true_or_false(name, getattr(self, name))
         if self.far_field:
             check_backend(self.backend, Feature.FAR_FIELD)
-        vars(self).update(checked, **self._checked_budget())  # plain Python values, whatever was passed
+        # Plain Python values, whatever was passed.
+        vars(self).update(checked, **self._checked_budget(), **self._checked_warmup())
+        self.mask.check(self)
+
+    def _checked_warmup(self) -> dict[str, Any]:
+        if self.warmup_density is None:
+            return {}
+        if "warmup_density" not in self.mask.takes:
+            raise InputError("warmup_density does not apply to this pattern; leave it out, or use pattern='adaptive'")
+        if self.dense_steps == 0:
+            raise InputError("warmup_density is the density of the first dense_steps, which are 0; give it some steps")
+        return {"warmup_density": share("warmup_density", self.warmup_density, "the share of blocks to keep")}
 
     def _checked_budget(self) -> dict[str, Any]:
         if self.min_recall is None:
@@ -79,6 +91,7 @@ class Settings:
         filled: dict[str, Any] = {name: defaults.get(name) for name, value in vars(self).items() if value is None}
         if self.pattern is not None and self.pattern != defaults.get("pattern"):
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor if self.is_radial else None
+            filled["density"] = filled.get("density") if self.is_radial else self.mask.default_density
         widths = {name: getattr(self, name) for name in _WIDTHS}
         if any(value is not None for value in widths.values()):  # each one rules out a default for the others
             filled |= widths
@@ -100,15 +113,18 @@ class Settings:
     @property
     def always_dense(self) -> bool:
         """Whether a fraction of 1.0 asks for every step to be dense, however long the run."""
-        return any(isinstance(steps, float) and steps == 1 for steps in (self.dense_steps, self.dense_last_steps))
+        first = self.dense_steps if self.warmup_density is None else 0
+        return any(isinstance(steps, float) and steps == 1 for steps in (first, self.dense_last_steps))
 
     def sparse_steps(self, total: int) -> range:
-        """The steps of a run of `total` that are sparse. Fractions round up to whole dense steps."""
-        first, last = (
-            math.ceil(round(steps * total, 6)) if isinstance(steps, float) else steps or 0
-            for steps in (self.dense_steps, self.dense_last_steps)
-        )
-        return range(first, max(first, total - last))
+        """The steps of a run of `total` that are sparse after the warm-up. Fractions round up to whole dense steps."""
+        first = _whole_steps(self.dense_steps, total)
+        return range(first, max(first, total - _whole_steps(self.dense_last_steps, total)))
+
+    def warmup_steps(self, total: int) -> range:
+        """The steps that run at `warmup_density`."""
+        end = min(_whole_steps(self.dense_steps, total), total - _whole_steps(self.dense_last_steps, total))
+        return range(0 if self.warmup_density is None else end)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, in the types that JSON has."""
@@ -116,6 +132,10 @@ class Settings:
         if isinstance(pattern, BlockLayout | Mask):
             return {**vars(self), "pattern": repr(pattern)}
         return {**vars(self), "pattern": asdict(pattern) if isinstance(pattern, RadialPattern) else pattern}
+
+
+def _whole_steps(steps: int | float | None, total: int) -> int:
+    return math.ceil(round(steps * total, 6)) if isinstance(steps, float) else steps or 0
 
 
 def _count_or_fraction(name: str, value: Any) -> int | float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.masks.base import Selector
+from radial_attn.runtime.layer_errors import LayerErrors
 from radial_attn.runtime.meter import Meter, Reading, read_recalls
 from radial_attn.runtime.report import Report
 from radial_attn.runtime.route import CallRecord, Route, Routes
@@ -38,10 +39,12 @@ class Tally:
         # For layouts that are made on the device, the sums of their densities and of their kept FLOPs stay there too.
         self._device_sums: Tensor | None = None
         self._is_fixed = True
+        self._errors: dict[str, list[float]] = {}
 
     def report(self) -> Report:
         report, (densities, kept) = self._report, (0, 0) if self._device_sums is None else self._device_sums.tolist()
         mean = (self._density_sum + densities) / report.sparse_calls if report.sparse_calls else 1.0
+        errors = self._errors.values()
         return replace(
             report,
             density=report.density if self._is_fixed else mean,
@@ -49,6 +52,9 @@ class Tally:
             sparse_steps=sum(self._sparse_by_step.values()),
             saved_flops=report.saved_flops - round(kept),
             recall=self.meter.recall_map() if self.meter else None,
+            error=LayerErrors(list(self._errors), [*map(statistics.fmean, errors)], [*map(max, errors)])
+            if errors
+            else None,
         )
 
     def warn(self, note: str) -> None:
@@ -72,8 +78,12 @@ class Tally:
             planned = selector.planned_choice(call.layer, step, total) if call.route.is_sparse else None
             density = self._measured(routes, call, [next(unread) for _ in call.record.recalls], planned, step)
             sparse += [(call, density)] if call.route.is_sparse else []
+        self._add_errors(calls)
         dense = [call.route.backend for call in calls if not call.route.is_sparse]
-        self._is_fixed, self._density_sum = selector.is_fixed, self._density_sum + math.fsum(d for _, d in sparse)
+        self._is_fixed, self._density_sum = (
+            selector.is_fixed and routes.warmup is None,
+            self._density_sum + math.fsum(d for _, d in sparse),
+        )
         self.add_step(step, bool(sparse))
         self._report = replace(
             self._report,
@@ -90,16 +100,26 @@ class Tally:
         if sparse:
             self._check_density(statistics.fmean(density for _, density in sparse), selector)
 
+    def _add_errors(self, calls: Sequence[FinishedCall]) -> None:
+        measured = [(call.layer, error) for call in calls for error in call.record.errors]
+        values = torch.stack([error.to(measured[0][1].device) for _, error in measured]).tolist() if measured else []
+        for (layer, _), value in zip(measured, values, strict=True):
+            if math.isfinite(value):
+                self._errors.setdefault(layer, []).append(value)
+            else:
+                self.warn("a layer's attention output is not finite, so its error is left out; check the model")
+
     def _measured(
         self, routes: Routes, call: FinishedCall, readings: list[Reading], planned: Tensor | None, step: int | None
     ) -> float:
         """Record what one call measured, and return its density as far as the host knows it."""
-        selector, rungs = routes.selector, routes.selector.head_densities
+        selector = call.route.selector if call.route.is_sparse and call.route.selector else routes.selector
+        rungs = selector.head_densities
         if call.record.densities:
             density = torch.stack(call.record.densities).double().mean()
             sums = torch.stack([density, density * call.flops])
             self._device_sums = sums if self._device_sums is None else self._device_sums + sums.to(self._device_sums)
-            return 0.0
+            rungs = (float(density),) if readings else ()
         fixed = None if planned is None else planned.tolist()
         densities = [rungs[rung] for rung in fixed or ()]
         for reading in readings:
@@ -117,6 +137,8 @@ class Tally:
                 chosen = [rungs[rung] for rung in choice]
                 self.meter.add_sparse_call(call.layer, recall, chosen)
                 densities += chosen
+        if call.record.densities:
+            return 0.0
         return statistics.fmean(densities) if densities and not selector.is_fixed else selector.density
 
     def _check_density(self, density: float, selector: Selector) -> None:

@@ -2,7 +2,7 @@
 
 Run it in a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.kernels.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:backward|:quality] ...
+    python -m tests.kernels.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:backward|:quality|:adaptive] ...
 """
 
 import json
@@ -22,6 +22,8 @@ from radial_attn.backends.base import Outcome
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.kernels.portable import block_scores
+from radial_attn.ops.adaptive.arrangement import arrange
+from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.far_field import FarField
 
 
@@ -72,6 +74,9 @@ def build(spec):
             pools = FarField.of(layout, x.device).pools(x, x, None, 2, None, use_kernels=True)
             backend.forward_with_pools(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, pools)
             block_scores.block_scores(x, x, layout.indptr, block, 1.0, arch)
+        elif "adaptive" in more:
+            long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
+            next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
         elif "backward" in more:
             backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
         else:

@@ -81,6 +81,7 @@ def apply(
     dense_layers: int | None = None,
     decay_factor: float | None = None,
     density: float | None = None,
+    warmup_density: float | None = None,
     pattern: str | RadialPattern | BlockLayout | Mask | None = None,
     block_size: int = 128,
     backend: str = "auto",
@@ -102,14 +103,18 @@ def apply(
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.
         decay_factor: Scales the width of the band between distant frames. Smaller is sparser.
-        density: In place of `decay_factor`, the largest share of blocks to keep, at whatever size is run.
-        pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`; or your own `BlockLayout`, or a `radial_attn.masks.Mask`.
+        density: In place of `decay_factor`, the largest share of blocks to keep, at whatever size is run. For
+            `"adaptive"` it is the share of the video's blocks, by default 0.15.
+        warmup_density: For `"adaptive"`, the first `dense_steps` run at this density, and not dense.
+        pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`; `"adaptive"`, which chooses blocks by their contents; or
+            your own `BlockLayout`, or a `radial_attn.masks.Mask`.
         block_size: 128 or 64.
         backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
             always runs, or raises `BackendError`.
         compile: Also compile the transformer's repeated blocks with `torch.compile`.
         far_field: The skipped blocks also take part, through pools of similar keys.
-        measure: Put each layer's and head's recall, the share of attention's weight that the mask keeps, in the report.
+        measure: Put each layer's error against dense attention in the report, and each head's recall, which is the
+            share of attention's weight that the mask keeps.
         min_recall: In place of `decay_factor`, give each head in each call the sparsest mask with this recall.
         calibration: A file from `Handle.save_calibration`, which `min_recall` follows in place of measuring.
         family: Describes a transformer that is not built in.

@@ -264,7 +264,9 @@ class Patch:
         if self.runtime.calibration is not None:
             raise InputError("a calibration does not serve sequence parallelism; leave it out, and min_recall measures")
         if self.runtime.settings.measure:
-            self.runtime.warn("under sequence parallelism, each rank's recall covers its own share of the heads")
+            self.runtime.warn(
+                "under sequence parallelism, each rank's error and recall cover its own share of the heads"
+            )
         if gradients:
             raise InputError("sequence parallelism has no gradients with radial attention; use torch.no_grad()")
         if self.sharding is not None and has_step_cache(self.blocks[0]):

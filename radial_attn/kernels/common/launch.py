@@ -57,6 +57,19 @@ class Pools(NamedTuple):
     q_block: int
 
 
+class Reordering(NamedTuple):
+    """Has a forward kernel gather its queries and scatter its output, for one batch item.
+
+    The tiles' rows then count places, and their `order` is one list of `head * rows + row` for all heads.
+    """
+
+    order: Tensor  # int32 [heads, at least whole tiles of places]: the query at each place
+    out: Tensor  # shaped like Q, with any strides
+
+    def argument(self, q: Tensor) -> tuple[object, ...]:
+        return self.order, self.order.stride(0), q, q.stride()[1:], self.out, self.out.stride()[1:]
+
+
 # Triton would otherwise compile afresh whenever one of these is 1 or a multiple of 16.
 SIZE_ARGUMENTS = ("has_lengths", "rows", "head_rows", "heads", "group", "q_tokens", "kv_tokens")
 

@@ -7,9 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import Pools, tile_width
+from radial_attn.kernels.common.launch import Pools, Reordering, tile_width
 from radial_attn.kernels.common.rows import LN_2, LOG2_E
-from radial_attn.kernels.portable.tiles import HeadSlice, can_use_tma, load_tile, source, store_tile, warps_for
+from radial_attn.kernels.portable.tiles import (
+    HeadSlice,
+    can_use_tma,
+    load_tile,
+    reordered_rows,
+    source,
+    store_tile,
+    warps_for,
+)
 
 _POOLS = 64  # in a tile
 
@@ -34,6 +42,7 @@ def _extend(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
+    reordering: tl.tuple,
 ) -> None:
     tiles = tl.cdiv(tokens, QUERIES)
     batch_head, at = tl.program_id(0) // tiles, tl.program_id(0) % tiles * QUERIES
@@ -43,13 +52,22 @@ def _extend(
     log_counts += (batch_head.to(tl.int64) * tl.cdiv(tokens, q_block) + at // q_block) * pools + tl.arange(0, POOLS)
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
 
+    if len(reordering) > 0:
+        places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, True)
+        near = tl.load(places, mask=inside, other=0.0)
+    else:
+        near = load_tile(HeadSlice(out_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, False)
     # The kept blocks enter the online softmax as one key, whose score is their log-sum-exp and whose value is `out`.
-    acc = load_tile(HeadSlice(out_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, False).to(tl.float32)
+    acc = near.to(tl.float32)
     row_max = tl.load(lse, mask=query < tokens, other=0.0) * LOG2_E
     row_sum = tl.where(row_max == float("-inf"), 0.0, 1.0)
     row_max = tl.maximum(row_max, -1e38)
 
-    q = load_tile(HeadSlice(q_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, TMA)
+    if len(reordering) > 0:
+        places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, False)
+        q = tl.load(places, mask=inside, other=0.0)
+    else:
+        q = load_tile(HeadSlice(q_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor = tl.full([], scale, tl.float32) * LOG2_E
     for tile in range(pools // POOLS):
         first = tl.cast(tile, tl.int32) * POOLS
@@ -64,10 +82,16 @@ def _extend(
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
     tl.store(lse, tl.where(empty, float("-inf"), (row_max + tl.log2(row_sum)) * LN_2), mask=query < tokens)
-    store_tile(out, acc * (1.0 / row_sum)[:, None], batch, head, query, tokens, heads, DIM)
+    if len(reordering) > 0:
+        places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, True)
+        tl.store(places, acc * (1.0 / row_sum)[:, None], mask=inside)
+    else:
+        store_tile(out, acc * (1.0 / row_sum)[:, None], batch, head, query, tokens, heads, DIM)
 
 
-def extend(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float, arch: int) -> None:
+def extend(
+    q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float, arch: int, reordering: Reordering | None = None
+) -> None:
     k, v, log_counts, q_block = pools
     batch, tokens, heads, dim = q.shape
     height, padded, use_tma = math.gcd(q_block, 128), tile_width(dim), can_use_tma(arch, q, k, v)
@@ -90,6 +114,7 @@ def extend(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float, arch
         DIM=dim,
         PADDED_DIM=padded,
         TMA=use_tma,
+        reordering=() if reordering is None else reordering.argument(q),
         enable_fp_fusion=True,
         num_warps=warps_for(arch, height),
         num_stages=2,

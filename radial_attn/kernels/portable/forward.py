@@ -6,11 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Tiles, new_lse, suits_tma, tile_width
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
 from radial_attn.kernels.configs import portable_config
-from radial_attn.kernels.portable.tiles import HeadSlice, can_use_tma, load_tile, source, store_tile, warps_for
+from radial_attn.kernels.portable.tiles import (
+    HeadSlice,
+    can_use_tma,
+    load_tile,
+    reordered_rows,
+    source,
+    store_tile,
+    warps_for,
+)
 
 
 @triton.jit
@@ -110,14 +118,24 @@ def attention_kernel(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
+    reordering: tl.tuple = (),
 ) -> None:
-    batch_head = tl.program_id(0) // rows
-    batch, head = batch_head // heads, batch_head % heads
-    q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
+    if len(reordering) > 0:
+        entry = tl.load(order + tl.program_id(0))
+        batch_head, q_tile = entry // rows, entry % rows
+        batch, head = batch_head * 0, batch_head
+    else:
+        batch_head = tl.program_id(0) // rows
+        batch, head = batch_head // heads, batch_head % heads
+        q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
 
-    q = load_tile(HeadSlice(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
+    if len(reordering) > 0:
+        places, inside = reordered_rows(reordering, head, q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, False)
+        q = tl.load(places, mask=inside, other=0.0)
+    else:
+        q = load_tile(HeadSlice(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor, shift = tl.full([], scale, tl.float32) * LOG2_E, 0.0
     if k_scales is not None:
         kv_batch_head = (batch_head // group).to(tl.int64)
@@ -143,19 +161,34 @@ def attention_kernel(
     row_sum = tl.where(empty, 1.0, row_sum)
     row_lse = tl.where(empty, float("-inf"), (row_max + tl.log2(row_sum)) * LN_2 + shift)
     tl.store(lse + batch_head.to(tl.int64) * q_tokens + query, row_lse, mask=query < q_tokens)
-    store_tile(out, acc * (1.0 / row_sum)[:, None], batch, head, query, q_tokens, heads, DIM)
+    if len(reordering) > 0:
+        places, inside = reordered_rows(reordering, head, q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, True)
+        tl.store(places, acc * (1.0 / row_sum)[:, None], mask=inside)
+    else:
+        store_tile(out, acc * (1.0 / row_sum)[:, None], batch, head, query, q_tokens, heads, DIM)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, kv_lengths: Tensor | None, scale: float, int8: bool, arch: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiles: Tiles,
+    kv_lengths: Tensor | None,
+    scale: float,
+    int8: bool,
+    arch: int,
+    reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89."""
+    """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89.
+
+    Under a `reordering`, the log-sum-exp stays in the order of the places.
+    """
     batch, _, heads, dim = q.shape
     padded_dim = tile_width(dim)
     if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
         # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
         q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
-    out, lse = q.new_empty(q.shape), new_lse(q)
+    out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, None, None)
     use_tma = can_use_tma(arch, q, keys, v)
 
@@ -174,6 +207,7 @@ def attention(
         DIM=dim,
         PADDED_DIM=padded_dim,
         TMA=use_tma,
+        reordering=() if reordering is None else reordering.argument(q),
         enable_fp_fusion=True,
         num_warps=warps_for(arch, tiles.height),
         num_stages=portable_config(arch).stages,

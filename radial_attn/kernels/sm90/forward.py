@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Pools, Tiles, new_lse
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Pools, Reordering, Tiles, new_lse
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
 from radial_attn.kernels.configs import SM90
@@ -24,10 +24,12 @@ from radial_attn.kernels.sm90.pipeline import (
     new_barriers,
     new_pipeline,
     producer_load,
+    stage_matrix,
     store_epilogue,
     sync_threads,
     warp_specialize,
 )
+from radial_attn.kernels.sm90.reordering import HeadRows, gather_queries, head_rows_of, scatter_output
 from radial_attn.kernels.sm90.tiles import aligned_like, descriptor, launch_options, pad_dim, product_layout
 
 _STAGES = gl.constexpr(SM90.stages)
@@ -41,9 +43,11 @@ class _TileCoord(NamedTuple):
 
 
 @gluon.jit
-def _producer(sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, far: PoolTiles) -> None:
+def _producer(
+    sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, far: PoolTiles, LOADS_Q: gl.constexpr
+) -> None:
     """The producer warp."""
-    for group in gl.static_range(gl.constexpr(pipelines.q.tiles.shape[0])):
+    for group in gl.static_range(gl.constexpr(pipelines.q.tiles.shape[0] if LOADS_Q else 0)):
         producer_load(pipelines.q, group, sources[0], coord.batch, coord.head, coord.token + 64 * group)
     _produce_row(sources, pipelines, coord, row, far, 0)
     if sources[2].dtype == gl.bfloat16:  # noqa: SIM102 (decided at compile time)
@@ -92,12 +96,18 @@ def _consumer(
     coord: _TileCoord,
     row: Row,
     far: PoolTiles,
+    gathered: HeadRows,
+    DIM: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     """A consumer warpgroup: the output and log-sum-exp of 64 queries."""
     KEYS: gl.constexpr = pipelines.k.tiles.shape[3]
     ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
-    q_tile = consumer_wait(pipelines.q, GROUP)
+    if len(gathered) > 0:
+        q_tile = stage_matrix(pipelines.q, GROUP)
+        gather_queries(q_tile, gathered, coord.token + 64 * GROUP, q_tokens, DIM)
+    else:
+        q_tile = consumer_wait(pipelines.q, GROUP)
     factor = gl.full([64], LOG2_E, gl.float32, ROWS) * scale  # turns each row's products into base-2 scores
     if pipelines.k.tiles.dtype == gl.int8:
         q, step, mean_product = _int8_queries(q_tile, k_mean, product_layout(KEYS, 8))
@@ -115,9 +125,12 @@ def _consumer(
 
     token = coord.token + 64 * GROUP
     result = acc * per_row(gl.where(row_sum == 0, 0.0, 1.0 / row_sum), acc)
-    store_epilogue(pipelines.q, GROUP, result, out, coord.batch, coord.head, token)
-    query = token + gl.arange(0, 64, ROWS)
-    gl.store(lse + query, (row_max + gl.log2(row_sum)) * LN_2 + shift, mask=query < q_tokens)
+    if len(gathered) > 0:
+        scatter_output(q_tile, result, gathered, token, q_tokens, DIM)
+    else:
+        store_epilogue(pipelines.q, GROUP, result, out, coord.batch, coord.head, token)
+        query = token + gl.arange(0, 64, ROWS)
+        gl.store(lse + query, (row_max + gl.log2(row_sum)) * LN_2 + shift, mask=query < q_tokens)
 
 
 @gluon.jit
@@ -182,11 +195,18 @@ def attention_kernel(
     log_counts: gl.tensor = None,
     pools: gl.tensor = 0,
     q_block: gl.tensor = 0,
+    reordering: gl.tuple = (),
+    DIM: gl.constexpr = 0,
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
-    batch_head = gl.program_id(0) // rows
-    batch, head = batch_head // heads, batch_head % heads
-    q_tile = gl.load(order + head * head_rows + gl.program_id(0) % rows)
+    if len(reordering) > 0:
+        entry = gl.load(order + gl.program_id(0))
+        batch_head, q_tile = entry // rows, entry % rows
+        batch, head = batch_head * 0, batch_head
+    else:
+        batch_head = gl.program_id(0) // rows
+        batch, head = batch_head // heads, batch_head % heads
+        q_tile = gl.load(order + head * head_rows + gl.program_id(0) % rows)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
     coord = _TileCoord(batch, head, head // group, q_tile * 64 * GROUPS)
@@ -208,8 +228,14 @@ def attention_kernel(
         gl.allocate_shared_memory(gl.int32, [GROUPS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_barriers(1, GROUPS).index(0),
     )
-    work = out, lse, q_tokens, scale, k_scales, k_mean, pipelines, coord, row, far
-    warp_specialize(_consumer, work, _producer, (sources, pipelines, coord, row, far), GROUPS)
+    gathered = head_rows_of(reordering, head) if len(reordering) > 0 else ()
+    warp_specialize(
+        _consumer,
+        (out, lse, q_tokens, scale, k_scales, k_mean, pipelines, coord, row, far, gathered, gl.constexpr(DIM)),
+        _producer,
+        (sources, pipelines, coord, row, far, gl.constexpr(len(reordering) == 0)),
+        GROUPS,
+    )
 
 
 def attention(
@@ -221,14 +247,16 @@ def attention(
     scale: float,
     int8: bool,
     pools: Pools | None = None,
+    reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles are 64 or 128 on each side, and the head size is at most 128."""
+    """Tiles are 64 or 128 on each side, and the head size is at most 128. A `reordering` gets no log-sum-exp."""
     batch, _, heads, dim = q.shape
     padded_dim = pad_dim(dim)
-    out, lse = aligned_like(q), new_lse(q)
+    # Under a reordering, the descriptors of Q and the output only give the shape and the dtype of a tile.
+    out, lse = (aligned_like(q), new_lse(q)) if reordering is None else (v, new_lse(q[:, :1]))
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, lse, lse)
     attention_kernel[(batch * heads * tiles.rows,)](
-        descriptor(q, 64, padded_dim),
+        descriptor(q if reordering is None else v, 64, padded_dim),
         descriptor(keys, tiles.width, padded_dim),
         descriptor(v, tiles.width, padded_dim),
         descriptor(out, 64, padded_dim),
@@ -239,8 +267,13 @@ def attention(
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
         **({} if pools is None else _pool_arguments(pools, tiles.width, padded_dim, k_mean if int8 else None)),
+        **(
+            {}
+            if reordering is None
+            else {"reordering": reordering.argument(q if q.stride(3) == 1 else q.contiguous()), "DIM": dim}
+        ),
     )
-    return out.contiguous(), lse
+    return out.contiguous() if reordering is None else reordering.out, lse
 
 
 def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor | None) -> dict[str, object]:

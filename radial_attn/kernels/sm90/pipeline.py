@@ -94,7 +94,7 @@ def consumer_wait(pipeline: Pipeline, step: gl.tensor) -> Shared:
     """Wait for a tile, and return it as a `[tokens, dim]` matrix."""
     stage, phase = _position(pipeline, step)
     mbarrier.wait(pipeline.full.index(stage), phase)
-    return _matrix(pipeline, stage)
+    return stage_matrix(pipeline, stage)
 
 
 @gluon.jit
@@ -114,7 +114,7 @@ def store_epilogue(
     token: gl.tensor,
 ) -> None:
     """Store a warpgroup's result, by way of a stage that it alone has been reading."""
-    _matrix(pipeline, STAGE).store(result.to(target.dtype))
+    stage_matrix(pipeline, STAGE).store(result.to(target.dtype))
     fence_async_shared()  # TMA must see these stores,
     sync_threads()  # from all four warps
     tma_store(target, [batch, head, token, 0], pipeline.tiles.index(STAGE))
@@ -122,7 +122,7 @@ def store_epilogue(
 
 
 @gluon.jit
-def _matrix(pipeline: Pipeline, stage: gl.tensor) -> Shared:
+def stage_matrix(pipeline: Pipeline, stage: gl.tensor) -> Shared:
     return pipeline.tiles.index(stage).reshape([pipeline.tiles.shape[3], pipeline.tiles.shape[4]])
 
 

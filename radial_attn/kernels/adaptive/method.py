@@ -1,0 +1,52 @@
+"""The constants of adaptive attention, and what its stages hand on. Nothing here imports Triton.
+
+docs/adaptive.md gives the method, and what each constant is worth.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+BLOCK = 128  # tokens on each side of a block
+RUN = 64  # keys in one summary
+PART = 32  # queries whose mean has one vote in the choice of blocks
+POOL_TILE = 128  # the attention kernels take whole tiles of summaries
+
+RANK = 16  # coordinates in which tokens are compared
+MOMENT_SAMPLES = 2048
+OUTLIER_RATIO = 16.0  # a token this many times the usual size stays out of the moments
+FIT_ROUNDS = 3  # of subspace iteration, each over the queries and then the keys
+FEATURE_LIMIT = 4.0  # in units of the features' root mean square norm
+
+CUT_SAMPLES = 256
+CUT_STARTS = 16
+CUT_ROUNDS = 3
+
+REACH = 2.0  # a run is judged by its mean score plus this many standard deviations
+# Scores that vary about their mean give a run more weight than its summary has (Jensen's inequality). So the
+# summary's log-weight is raised by this share of their standard deviation, up to a limit.
+LIFT, LIFT_LIMIT = 0.2, 0.7
+
+
+class Counts(NamedTuple):
+    """The sizes that depend on an item's padding. On the device they are an int32 tensor, in this order.
+
+    An order lists the ordered blocks of video first. Every other token follows, in its old order, and stays exact:
+    the leading tokens, the video's last few that fill no block, the trailing tokens and the padding.
+    """
+
+    q_blocks: int
+    k_blocks: int
+    kept: int  # of the ordered key blocks, by each ordered block of queries
+    length: int  # valid keys
+
+
+class Ordering(NamedTuple):
+    """One batch item's orders, for each query head."""
+
+    queries: Tensor  # int32 [heads, at least the queries]: the token at each place
+    keys: Tensor
+    q_moments: Tensor  # float32 [heads, 2, padded dim]: the mean and the variance of each channel of the queries
+
+    def of_heads(self, heads: slice) -> "Ordering":
+        return Ordering(*(tensor[heads] for tensor in self))

@@ -1,0 +1,42 @@
+"""Adaptive attention as a `Mask`. Its blocks come from each call's contents, so preparing it takes no work."""
+
+from dataclasses import dataclass
+
+from radial_attn.backends import check_backend
+from radial_attn.backends.base import Feature
+from radial_attn.errors import InputError
+from radial_attn.grid import TokenGrid
+from radial_attn.kernels.adaptive.method import BLOCK
+from radial_attn.masks.base import AttentionCall, Mask, MaskSettings, Selection, Selector
+from radial_attn.ops.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
+
+
+@dataclass(frozen=True)
+class AdaptiveMask(Mask):
+    takes = ("density", "warmup_density")
+    default_density = DEFAULT_DENSITY
+
+    def check(self, settings: MaskSettings) -> None:
+        if settings.far_field:
+            raise InputError(
+                "far_field does not apply to the pattern 'adaptive', which has summaries of its own; leave it out"
+            )
+        if settings.block_size != BLOCK:
+            raise InputError(f"block_size={settings.block_size} does not apply to the pattern 'adaptive'; use {BLOCK}")
+        check_backend(settings.backend, Feature.ADAPTIVE)
+
+    def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
+        rule = AdaptiveRule(settings.density or DEFAULT_DENSITY, grid.video_start, grid.tokens - grid.video_end)
+        return AdaptiveSelector(rule, grid.tokens)
+
+
+class AdaptiveSelector(Selector):
+    def __init__(self, rule: AdaptiveRule, tokens: int) -> None:
+        super().__init__(BLOCK, rule.share_kept(tokens, tokens))
+        self.rule, self.head_densities = rule, (self.density,)
+
+    def select(self, call: AttentionCall) -> Selection:
+        return Selection(self.rule)
+
+
+MASKS = {"adaptive": AdaptiveMask()}

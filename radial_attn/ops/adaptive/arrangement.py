@@ -1,0 +1,132 @@
+"""`Arrangement`: a few heads of one batch item, with their tokens in order and their blocks chosen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from radial_attn.backends.base import Backend, Feature, Problem
+from radial_attn.grid import ceil_div
+from radial_attn.kernels.adaptive.method import BLOCK, POOL_TILE, RUN, Counts
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, tile_width
+from radial_attn.ops.adaptive import plain
+from radial_attn.ops.adaptive.rule import AdaptiveRule
+
+_MEMORY_SHARE = 0.45  # of Q, K and V together, for the heads that are arranged at once
+
+
+def problem_of(q: Tensor) -> Problem:
+    return Problem(q.device, q.dtype, q.shape[3], needs=frozenset({Feature.ADAPTIVE}))
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Each query head has its own order of the keys, even where heads share them. Tensors have a batch of one.
+
+    Attributes:
+        q: The queries of `heads`, in their old order.
+        k: The keys in order, for each of those heads, and likewise `v`.
+        q_order: `[heads, at least the queries]`, the token at each place, and likewise `k_order`.
+        counts: The item's `Counts`, on the device.
+        pools: The summaries. Those of a kept block have a log-weight of `-inf`.
+        tiles: The kept blocks, for a backend with GPU kernels.
+    """
+
+    item: int
+    heads: slice
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_order: Tensor
+    k_order: Tensor
+    counts: Tensor
+    pools: Pools
+    tiles: Tiles | None = None
+
+    @property
+    def length(self) -> Tensor:
+        """The number of valid keys, as `kv_lengths` for a batch of one."""
+        return self.counts[3:]
+
+    def kept(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Boolean `[heads, rows, columns]`: the blocks that are exact."""
+        columns = ceil_div(self.k.shape[1], BLOCK)
+        kept = self.pools.log_counts[0, :, rows, :: BLOCK // RUN].isneginf()
+        return F.pad(kept, (0, columns - kept.shape[2]), value=True)
+
+    def attend(self, backend: Backend[Any], scale: float, out: Tensor) -> None:
+        """Write these heads' part of the whole batch's `out`."""
+        q, k, v, out = self.q, self.k, self.v, out[self.item : self.item + 1, :, self.heads]
+        if self.tiles is not None:
+            backend.forward_reordered(
+                self.tiles, q, k, v, self.length, scale, self.pools, Reordering(self.q_order, out)
+            )
+            return
+        order, plan = self.q_order[0], backend.plan_on_device(self.kept(), problem_of(q), q, k)
+        out[:, order] = backend.forward_with_pools(plan, q[:, order], k, v, self.length, scale, self.pools)[0]
+
+
+def arrange(
+    q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, rule: AdaptiveRule, scale: float, backend: Backend[Any]
+) -> Iterator[Arrangement]:
+    """No head or item has a say in another's arrangement. Drop each before asking for the next, to free its memory."""
+    for item, counts in enumerate(rule.counts(q, k, kv_lengths)):
+        if backend.gpu_kernels:
+            yield from _by_kernels(item, q, k, v, counts, rule, scale, backend)
+        else:
+            yield from _by_torch(item, q, k, v, counts, rule, scale)
+
+
+def _by_torch(
+    item: int, q: Tensor, k: Tensor, v: Tensor, counts: Tensor, rule: AdaptiveRule, scale: float
+) -> Iterator[Arrangement]:
+    on_host, group = Counts(*counts.tolist()), q.shape[2] // k.shape[2]
+    for head in range(q.shape[2]):
+        own = q[item, :, head], k[item, :, head // group], v[item, :, head // group]
+        q_order, k_order, key, value, log_weights = plain.arrange_head(*own, on_host, rule, scale)
+        queries, keys, values, key, value = (
+            x[None, :, None] for x in (own[0], own[1][k_order], own[2][k_order], key, value)
+        )
+        pools = Pools(key, value, log_weights[None, None], BLOCK)
+        yield Arrangement(
+            item, slice(head, head + 1), queries, keys, values, q_order[None], k_order[None], counts, pools
+        )
+
+
+def _by_kernels(
+    item: int, q: Tensor, k: Tensor, v: Tensor, counts: Tensor, rule: AdaptiveRule, scale: float, backend: Backend[Any]
+) -> Iterator[Arrangement]:
+    from radial_attn.kernels.adaptive import choice, summaries, tree
+
+    (_, q_tokens, heads, dim), (_, kv_tokens, kv_heads, _) = q.shape, k.shape
+    pools, runs = rule.pools(kv_tokens), ceil_div(kv_tokens, RUN * POOL_TILE) * POOL_TILE
+    width = backend.tile_width(problem_of(q))
+    ordering = tree.find_orders(q[item], k[item], counts, rule.leading, rule.blocks(max(q_tokens, kv_tokens)))
+
+    def arranged(some: slice) -> Arrangement:
+        own, queries = ordering.of_heads(some), q[item : item + 1, :, some]
+        found = summaries.summarise(k[item], v[item], own, counts, some.start, heads // kv_heads, runs, scale)
+        q_means = summaries.part_means(queries[0], own.queries, counts)
+        tiles, log_weights = choice.choose(q_means, found, counts, pools, scale, width)
+        keys, values = found.kv.transpose(1, 2)[:, None, :kv_tokens, :, :dim]
+        key, value = found.vectors.transpose(1, 2)[:2, None, :pools, :, :dim]
+        far = Pools(key, value, log_weights[None], BLOCK)
+        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, far, tiles)
+
+    step = _heads_at_once(q, k, runs, width, backend.exact)
+    for first in range(0, heads, step):
+        yield arranged(slice(first, min(first + step, heads)))
+
+
+def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:
+    """As many as the memory allows, in groups of even size."""
+    heads, blocks = q.shape[2], ceil_div(q.shape[1], BLOCK) * runs * RUN // BLOCK
+    orders = 16 * heads * max(q.shape[1], k.shape[1])
+    keys = k.shape[1] * tile_width(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
+    tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # worth, log-weights and tiles
+    room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - orders
+    most = min(room / (keys + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
+    return ceil_div(heads, ceil_div(heads, max(1, int(most))))

@@ -169,12 +169,22 @@ def _add_pools(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float) 
     for first in range(0, q.shape[1], _POOLED_ROWS_AT_ONCE):
         rows = slice(first, first + _POOLED_ROWS_AT_ONCE)
         near, near_lse = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
-        scores = (q[:, rows].transpose(1, 2).to(k.dtype) @ k.mT).mul_(scale)
+        queries = q[:, rows].transpose(1, 2).to(k.dtype)
+        scores = (queries @ k.mT).mul_(scale)
         scores.add_(pools.log_counts[:, :, block_row[rows]], alpha=math.log(2))
         row_max = torch.maximum(scores.amax(-1, keepdim=True), near_lse).clamp_(min=torch.finfo(k.dtype).min)
         weights, near_weight = scores.sub_(row_max).exp_(), (near_lse - row_max).exp_()
         row_sum = weights.sum(-1, keepdim=True) + near_weight  # at least 1, or 0 for a query with no key
-        near.copy_((weights @ v + near_weight * near) / row_sum.clamp(min=1))
+        far = weights @ v
+        if (slope := pools.slope) is not None:
+            moved = queries @ slope.matrix - slope.offset[:, None]
+            far += (
+                weights.sum(-1, keepdim=True)
+                * slope.size[:, None, None]
+                * moved
+                * (1 + moved.square().sum(-1, keepdim=True)).rsqrt()
+            )
+        near.copy_((far + near_weight * near) / row_sum.clamp(min=1))
         near_lse.copy_(row_max + row_sum.log())
 
 

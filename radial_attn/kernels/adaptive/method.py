@@ -27,6 +27,10 @@ REACH = 2.0  # a run is judged by its mean score plus this many standard deviati
 # summary's log-weight is raised by this share of their standard deviation, up to a limit.
 LIFT, LIFT_LIMIT = 0.2, 0.7
 
+SLOPE_RUNS = 512  # the most runs that the slope is fitted on
+SLOPE_VARIANCE = 8.0  # a run whose scores vary by this much is far from linear, and counts half
+LOG_NO_SPREAD = -45.0  # values whose spread has a lower base-2 logarithm are all the same
+
 
 class Counts(NamedTuple):
     """The sizes that depend on an item's padding. On the device they are an int32 tensor, in this order.

@@ -14,6 +14,7 @@ from radial_attn.kernels.common.launch import tile_width
 from radial_attn.kernels.common.rows import LOG2_E
 
 _REACH, _LIFT, _LIFT_LIMIT = tl.constexpr(method.REACH), tl.constexpr(method.LIFT), tl.constexpr(method.LIFT_LIMIT)
+_SLOPE_VARIANCE = tl.constexpr(method.SLOPE_VARIANCE)
 WARPS = {"keys": 4, "queries": 1}
 
 
@@ -23,6 +24,7 @@ class Runs(NamedTuple):
     kv: Tensor  # [2, heads, whole runs of keys, padded dim]
     vectors: Tensor  # [3, heads, runs, padded dim]: the summary's key and value, and the plain mean of the keys
     numbers: Tensor  # float32 [heads, 3, runs]: the summary's log-weight, the scores' reach, the log of V's spread
+    shares: Tensor  # float16 [heads, runs, keys in one]: each key's weight in the slope
 
 
 @triton.jit
@@ -44,6 +46,7 @@ def _summarise(
     kv: tl.tensor,
     vectors: tl.tensor,
     numbers: tl.tensor,
+    shares: tl.tensor,
     scale: tl.tensor,
     places: tl.tensor,
     first_head: tl.tensor,
@@ -86,7 +89,9 @@ def _summarise(
     tl.store(vectors, tl.where(is_ordered, key, 0.0))
     tl.store(vectors + plane, tl.where(is_ordered, value, 0.0))
     tl.store(vectors + 2 * plane, tl.where(is_ordered, k_mean, 0.0))
-    lift = factor * _LIFT * tl.sqrt(tl.sum(k_variance * q_variance))
+    deviation = tl.sqrt(tl.sum(k_variance * q_variance)) * scale  # of the scores, about those at the mean query
+    tl.store(shares + head * runs * RUN + place, weights / (deviation * deviation / _SLOPE_VARIANCE + 1.0))
+    lift = deviation * (_LIFT * LOG2_E)
     numbers += head * 3 * runs + run
     tl.store(numbers, entropy + tl.where(lift < _LIFT_LIMIT * LOG2_E, lift, _LIFT_LIMIT * LOG2_E))
     tl.store(numbers + runs, factor * _REACH * tl.sqrt(tl.sum(k_variance * (q_variance + q_mean * q_mean))))
@@ -124,6 +129,7 @@ def summarise(
         k.new_empty((2, heads, key_runs * method.RUN, padded_dim)),
         k.new_empty((3, heads, runs, padded_dim)),
         k.new_empty((heads, 3, runs), dtype=torch.float32),
+        k.new_empty((heads, runs, method.RUN), dtype=torch.float16),
     )
     _summarise[(heads * runs,)](
         k,

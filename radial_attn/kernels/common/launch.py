@@ -48,6 +48,17 @@ class Tiles(NamedTuple):
         }
 
 
+class Slope(NamedTuple):
+    """How the pools' values move with the query, to first order, for one batch item. It is the same for all pools.
+
+    With `x = q @ matrix - offset`, each pool's value gains `size * x / sqrt(1 + |x|^2)`, which never exceeds `size`.
+    """
+
+    matrix: Tensor  # contiguous [heads, padded dim, padded dim]
+    offset: Tensor  # contiguous float32 [heads, padded dim]
+    size: Tensor  # float32 [heads]
+
+
 class Pools(NamedTuple):
     """The far field as extra keys. Their number is a multiple of 128."""
 
@@ -55,6 +66,7 @@ class Pools(NamedTuple):
     v: Tensor
     log_counts: Tensor  # contiguous [batch, heads, block rows, pools]: log2 of how many members the row skips
     q_block: int
+    slope: Slope | None = None  # the kernels take one exactly when they reorder
 
 
 class Reordering(NamedTuple):
@@ -64,10 +76,12 @@ class Reordering(NamedTuple):
     """
 
     order: Tensor  # int32 [heads, at least whole tiles of places]: the query at each place
-    out: Tensor  # shaped like Q, with any strides
+    out: Tensor  # shaped like Q, with adjoining channels
 
     def argument(self, q: Tensor) -> tuple[object, ...]:
-        return self.order, self.order.stride(0), q, q.stride()[1:], self.out, self.out.stride()[1:]
+        """Three pointers, each followed by its strides. It is flat, as Triton 3.6 fails on nested tuples here."""
+        q = q if q.stride(3) == 1 else q.contiguous()
+        return self.order, self.order.stride(0), q, *q.stride()[1:3], self.out, *self.out.stride()[1:3]
 
 
 # Triton would otherwise compile afresh whenever one of these is 1 or a multiple of 16.

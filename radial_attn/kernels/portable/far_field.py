@@ -43,6 +43,7 @@ def _extend(
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
     reordering: tl.tuple,
+    slope: tl.tuple,
 ) -> None:
     tiles = tl.cdiv(tokens, QUERIES)
     batch_head, at = tl.program_id(0) // tiles, tl.program_id(0) % tiles * QUERIES
@@ -62,6 +63,7 @@ def _extend(
     row_max = tl.load(lse, mask=query < tokens, other=0.0) * LOG2_E
     row_sum = tl.where(row_max == float("-inf"), 0.0, 1.0)
     row_max = tl.maximum(row_max, -1e38)
+    near_sum = row_sum
 
     if len(reordering) > 0:
         places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, False)
@@ -78,6 +80,16 @@ def _extend(
         values = load_tile(v, first, None, POOLS, DIM, PADDED_DIM, TMA)
         acc = tl.dot(p.to(values.dtype), values, acc * rescale[:, None])
         row_sum, row_max = row_sum * rescale + tl.sum(p, 1), new_max
+        near_sum *= rescale
+
+    if len(slope) > 0:
+        channel = tl.arange(0, PADDED_DIM)
+        matrix = tl.load(slope[0] + (head * PADDED_DIM + channel[:, None]) * PADDED_DIM + channel[None, :])
+        moved = tl.dot(q, matrix) - tl.load(slope[1] + head * PADDED_DIM + channel)[None, :]
+        acc += (
+            moved
+            * ((row_sum - near_sum) * tl.load(slope[2] + head) * tl.rsqrt(tl.sum(moved * moved, 1) + 1.0))[:, None]
+        )
 
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)
@@ -92,7 +104,7 @@ def _extend(
 def extend(
     q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float, arch: int, reordering: Reordering | None = None
 ) -> None:
-    k, v, log_counts, q_block = pools
+    k, v, log_counts, q_block, slope = pools
     batch, tokens, heads, dim = q.shape
     height, padded, use_tma = math.gcd(q_block, 128), tile_width(dim), can_use_tma(arch, q, k, v)
     _extend[(batch * heads * triton.cdiv(tokens, height),)](
@@ -115,6 +127,7 @@ def extend(
         PADDED_DIM=padded,
         TMA=use_tma,
         reordering=() if reordering is None else reordering.argument(q),
+        slope=tuple(slope or ()),
         enable_fp_fusion=True,
         num_warps=warps_for(arch, height),
         num_stages=2,

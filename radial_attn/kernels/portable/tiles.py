@@ -71,10 +71,10 @@ def reordered_rows(
     OF_OUTPUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the tile of Q or of the output from place `at` on, and which of them lie inside the tensor."""
-    x, strides = reordering[4 if OF_OUTPUT else 2], reordering[5 if OF_OUTPUT else 3]
+    AT: tl.constexpr = 5 if OF_OUTPUT else 2
     head, channel = head.to(tl.int64), tl.arange(0, PADDED_DIM)[None, :]
     token = tl.load(reordering[0] + head * reordering[1] + at + tl.arange(0, TOKENS))[:, None]
-    x += head * strides[1] + token.to(tl.int64) * strides[0] + channel.to(tl.int64) * strides[2]
+    x = reordering[AT] + head * reordering[AT + 2] + token.to(tl.int64) * reordering[AT + 1] + channel
     return x, (token < tokens) & (channel < DIM)
 
 

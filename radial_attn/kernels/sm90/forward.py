@@ -7,6 +7,7 @@ finished (`mainloop.py`). The far field's pools follow the row as a few more til
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -76,12 +77,15 @@ def _produce_row(
         for j in range(far.count):
             producer_load(pipelines.k, step + row.count + 1 + j, sources[3], coord.batch, coord.kv_head, j * KEYS)
             producer_load(pipelines.v, step + row.count + 1 + j, sources[4], coord.batch, coord.kv_head, j * KEYS)
+        if len(far.slope) > 0:
+            producer_load(pipelines.v, step + row.count + 1 + far.count, sources[5], coord.batch, coord.head, 0)
+            producer_load(pipelines.k, step + row.count + 1 + far.count, sources[3], coord.batch, coord.kv_head, 0)
 
 
 @gluon.jit
 def _tiles(row: Row, far: PoolTiles) -> gl.tensor:
     """How many one pass takes."""
-    return row.count + 1 + (far.count if len(far) > 0 else 0)
+    return row.count + 1 + (far.count + len(far.slope) // 2 if len(far) > 0 else 0)
 
 
 @gluon.jit
@@ -117,11 +121,11 @@ def _consumer(
         q, shift = q_tile, 0.0
 
     FROZEN: gl.constexpr = out.dtype == gl.bfloat16  # float16 weights lack the range
-    acc, row_sum, row_max = mainloop(q, factor, k_scales, pipelines, row, far, 0, FROZEN)
+    acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, 0, FROZEN)
     if FROZEN:
         _vote(pipelines, _overflowed(acc, row_sum), GROUP)
         if _second_pass_wanted(pipelines):
-            acc, row_sum, row_max = mainloop(q, factor, k_scales, pipelines, row, far, _tiles(row, far), False)
+            acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, _tiles(row, far), False)
 
     token = coord.token + 64 * GROUP
     result = acc * per_row(gl.where(row_sum == 0, 0.0, 1.0 / row_sum), acc)
@@ -195,6 +199,9 @@ def attention_kernel(
     log_counts: gl.tensor = None,
     pools: gl.tensor = 0,
     q_block: gl.tensor = 0,
+    slope_matrix: Descriptor = None,
+    slope_offset: gl.tensor = None,
+    slope_size: gl.tensor = None,
     reordering: gl.tuple = (),
     DIM: gl.constexpr = 0,
 ) -> None:
@@ -219,7 +226,10 @@ def attention_kernel(
     if log_counts is not None:
         log_counts += (batch_head.to(gl.int64) * gl.cdiv(q_tokens, q_block) + coord.token // q_block) * pools
         pool_scales += batch_head // group * (pools // KEYS)
-        sources, far = (q, k, v, pool_k, pool_v), PoolTiles(pools // KEYS, log_counts, pool_scales)
+        sources, far = (q, k, v, pool_k, pool_v), PoolTiles(pools // KEYS, log_counts, pool_scales, ())
+    if slope_matrix is not None:
+        slope = slope_offset + head * v.block_shape[3], slope_size + head
+        sources, far = (q, k, v, pool_k, pool_v, slope_matrix), PoolTiles(pools // KEYS, log_counts, pool_scales, slope)
 
     pipelines = Pipelines(
         new_pipeline(q, GROUPS, 1),
@@ -267,11 +277,7 @@ def attention(
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
         **({} if pools is None else _pool_arguments(pools, tiles.width, padded_dim, k_mean if int8 else None)),
-        **(
-            {}
-            if reordering is None
-            else {"reordering": reordering.argument(q if q.stride(3) == 1 else q.contiguous()), "DIM": dim}
-        ),
+        **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim}),
     )
     return out.contiguous() if reordering is None else reordering.out, lse
 
@@ -280,7 +286,17 @@ def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor
     keys, scales = pools.k, pools.log_counts  # only int8 reads the scales
     if int8_mean is not None:
         keys, scales, _ = quantize_keys(keys, None, width, padded_dim, int8_mean)
+    slope: dict[str, object] = {}
+    if pools.slope is not None:
+        matrix, offset, size = pools.slope
+        offset = offset if offset.shape[1] == padded_dim else F.pad(offset, (0, padded_dim - offset.shape[1]))
+        slope = {
+            "slope_matrix": descriptor(matrix.transpose(0, 1)[None], width, padded_dim),
+            "slope_offset": offset,
+            "slope_size": size,
+        }
     return {
+        **slope,
         "pool_k": descriptor(keys, width, padded_dim),
         "pool_v": descriptor(pools.v, width, padded_dim),
         "pool_scales": scales,

@@ -25,11 +25,13 @@ class PoolTiles(NamedTuple):
     count: gl.tensor  # of tiles
     log_counts: gl.tensor
     k_scales: gl.tensor
+    slope: gl.tuple  # empty, or the head's offset and size; its matrix is then one more tile of V
 
 
 @gluon.jit
 def mainloop(
     q: gl.tensor,
+    q_tile: Shared,
     q_factor: gl.tensor,
     k_scales: gl.tensor,
     pipelines: Pipelines,
@@ -92,7 +94,16 @@ def mainloop(
     consumer_release(pipelines.v, step + row.count)
     if len(far) > 0:
         acc, row_sum, row_max = _add_pools(
-            (acc, row_sum, row_max), log_counts, q, q_factor, unused, pipelines, far, step + row.count + 1, FROZEN
+            (acc, row_sum, row_max),
+            log_counts,
+            q,
+            q_tile,
+            q_factor,
+            unused,
+            pipelines,
+            far,
+            step + row.count + 1,
+            FROZEN,
         )
     return acc, gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout), row_max
 
@@ -102,6 +113,7 @@ def _add_pools(
     state: gl.tuple,
     log_counts: gl.tensor,
     q: gl.tensor,
+    q_tile: Shared,
     q_factor: gl.tensor,
     unused: gl.tensor,
     pipelines: Pipelines,
@@ -114,6 +126,7 @@ def _add_pools(
     KEYS: gl.constexpr = unused.shape[1]
     SCORES: gl.constexpr = product_layout(KEYS)
     pool = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
+    near_sum = row_sum
     for j in range(far.count):
         factor = q_factor * gl.load(far.k_scales + j) if q.dtype == gl.int8 else q_factor
         qk = warpgroup_mma(q, consumer_wait(pipelines.k, step + j).permute((1, 0)), unused, use_acc=False)
@@ -124,12 +137,29 @@ def _add_pools(
             new_max = gl.maximum(row_max, gl.max(scores, 1))
             rescale, row_max = gl.exp2(row_max - new_max), new_max
             acc, row_sum = acc * per_row(rescale, acc), row_sum * per_row(rescale, row_sum)
+            near_sum *= per_row(rescale, near_sum)
         p = gl.exp2(scores - row_max[:, None])
         row_sum += _thread_sums(p)
         operand = gl.convert_layout(p.to(pipelines.v.tiles.dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
         acc = warpgroup_mma(operand, consumer_wait(pipelines.v, step + j), acc)
         consumer_release(pipelines.v, step + j)
+    if len(far.slope) > 0:
+        acc = _add_slope(acc, gl.sum(row_sum - near_sum, 1), q_tile, pipelines, far.slope, step + far.count)
     return acc, row_sum, row_max
+
+
+@gluon.jit
+def _add_slope(
+    acc: gl.tensor, far_sum: gl.tensor, q_tile: Shared, pipelines: Pipelines, slope: gl.tuple, step: gl.tensor
+) -> gl.tensor:
+    DIM: gl.constexpr = acc.shape[1]
+    offset, size = gl.load(slope[0] + gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout))), gl.load(slope[1])
+    moved = warpgroup_mma(q_tile, consumer_wait(pipelines.v, step).slice(0, DIM), gl.zeros_like(acc), use_acc=False)
+    consumer_release(pipelines.v, step)
+    consumer_wait(pipelines.k, step)  # a spare tile, which keeps the two pipelines in step
+    consumer_release(pipelines.k, step)
+    moved -= offset[None, :]
+    return acc + moved * (per_row(far_sum, acc) * (gl.rsqrt(gl.sum(moved * moved, 1) + 1.0) * size)[:, None])
 
 
 @gluon.jit

@@ -22,10 +22,12 @@ class HeadRows(NamedTuple):
 @gluon.jit
 def head_rows_of(reordering: gl.tuple, head: gl.tensor) -> HeadRows:
     head = head.to(gl.int64)
-    q, out = reordering[2] + head * reordering[3][1], reordering[4] + head * reordering[5][1]
-    return HeadRows(
-        reordering[0] + head * reordering[1], q, gl.to_tensor(reordering[3][0]), out, gl.to_tensor(reordering[5][0])
+    order, q, out = (
+        reordering[0] + head * reordering[1],
+        reordering[2] + head * reordering[4],
+        reordering[5] + head * reordering[7],
     )
+    return HeadRows(order, q, gl.to_tensor(reordering[3]), out, gl.to_tensor(reordering[6]))
 
 
 @gluon.jit

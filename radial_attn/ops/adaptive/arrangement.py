@@ -86,11 +86,8 @@ def _by_torch(
     on_host, group = Counts(*counts.tolist()), q.shape[2] // k.shape[2]
     for head in range(q.shape[2]):
         own = q[item, :, head], k[item, :, head // group], v[item, :, head // group]
-        q_order, k_order, key, value, log_weights = plain.arrange_head(*own, on_host, rule, scale)
-        queries, keys, values, key, value = (
-            x[None, :, None] for x in (own[0], own[1][k_order], own[2][k_order], key, value)
-        )
-        pools = Pools(key, value, log_weights[None, None], BLOCK)
+        q_order, k_order, pools = plain.arrange_head(*own, on_host, rule, scale)
+        queries, keys, values = (x[None, :, None] for x in (own[0], own[1][k_order], own[2][k_order]))
         yield Arrangement(
             item, slice(head, head + 1), queries, keys, values, q_order[None], k_order[None], counts, pools
         )
@@ -99,7 +96,7 @@ def _by_torch(
 def _by_kernels(
     item: int, q: Tensor, k: Tensor, v: Tensor, counts: Tensor, rule: AdaptiveRule, scale: float, backend: Backend[Any]
 ) -> Iterator[Arrangement]:
-    from radial_attn.kernels.adaptive import choice, summaries, tree
+    from radial_attn.kernels.adaptive import choice, slope, summaries, tree
 
     (_, q_tokens, heads, dim), (_, kv_tokens, kv_heads, _) = q.shape, k.shape
     pools, runs = rule.pools(kv_tokens), ceil_div(kv_tokens, RUN * POOL_TILE) * POOL_TILE
@@ -113,7 +110,7 @@ def _by_kernels(
         tiles, log_weights = choice.choose(q_means, found, counts, pools, scale, width)
         keys, values = found.kv.transpose(1, 2)[:, None, :kv_tokens, :, :dim]
         key, value = found.vectors.transpose(1, 2)[:2, None, :pools, :, :dim]
-        far = Pools(key, value, log_weights[None], BLOCK)
+        far = Pools(key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale))
         return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, far, tiles)
 
     step = _heads_at_once(q, k, runs, width, backend.exact)

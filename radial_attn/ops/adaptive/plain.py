@@ -10,6 +10,7 @@ from torch import Tensor
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.method import BLOCK, PART, RUN, Counts
+from radial_attn.kernels.common.launch import Pools, Slope
 from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.sampling import spread
 
@@ -23,14 +24,15 @@ class _Moments(NamedTuple):
 
 def arrange_head(
     q: Tensor, k: Tensor, v: Tensor, counts: Counts, rule: AdaptiveRule, scale: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """From `[tokens, dim]`: the two orders, the summaries' keys and values, and each row's base-2 log-weights."""
+) -> tuple[Tensor, Tensor, Pools]:
+    """From `[tokens, dim]`: the order of the queries, that of the keys, and the summaries."""
     wide, leading = torch.promote_types(q.dtype, torch.float32), rule.leading
     key, value = k.new_zeros((2, rule.pools(len(k)), k.shape[1]), dtype=wide)
     log_weights = key.new_full((ceil_div(len(q), BLOCK), len(key)), -math.inf)
     q_order, k_order = (torch.arange(len(x), device=x.device) for x in (q, k))
+    pools = Pools(key[None, :, None], value[None, :, None], log_weights[None, None], BLOCK)
     if not counts.q_blocks or not counts.k_blocks:
-        return q_order, k_order, key, value, log_weights
+        return q_order, k_order, pools
 
     queries = q[leading : leading + counts.q_blocks * BLOCK].to(wide)
     keys, values = (x[leading : leading + counts.k_blocks * BLOCK].to(wide) for x in (k, v))
@@ -46,17 +48,34 @@ def arrange_head(
     weights = (keys @ q_moments.mean * scale).softmax(1)
     key[:runs], value[:runs] = ((weights[..., None] * x).sum(1) for x in (keys, values))
     k_variance = keys.var(1, correction=0)
-    lift = (method.LIFT * scale * (k_variance @ q_variance).sqrt()).nan_to_num().clamp(max=method.LIFT_LIMIT)
+    deviation, log_spread = (
+        scale * (k_variance @ q_variance).sqrt(),
+        (values.var(1, correction=0).sum(1) + _TINY).log() / 2,
+    )
+    lift = (method.LIFT * deviation).nan_to_num().clamp(max=method.LIFT_LIMIT)
     own_weights = (torch.special.entr(weights).sum(1) + lift) / math.log(2)
 
     reach = method.REACH * scale * (k_variance @ (q_variance + q_moments.mean.square())).sqrt()
     parts = queries[q_tree].nan_to_num(0, 0, 0).unflatten(0, (-1, PART)).mean(1)
     worth = (parts @ keys.mean(1).T * scale + reach).log_softmax(1)
-    worth += (values.var(1, correction=0).sum(1) + _TINY).log() / 2
+    worth += log_spread
     worth = worth.view(counts.q_blocks, BLOCK // PART, counts.k_blocks, BLOCK // RUN).amax((1, 3))
     kept = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, worth.topk(counts.kept).indices, True)
     log_weights[: counts.q_blocks, :runs] = own_weights.where(~kept.repeat_interleave(BLOCK // RUN, 1), -math.inf)
-    return q_order, k_order, key, value, log_weights
+
+    shares = weights / (1 + deviation[:, None].square() / method.SLOPE_VARIANCE) * scale
+    slope = _slope(
+        (keys - key[:runs, None]) * shares[..., None], values - value[:runs, None], log_spread, q_moments.mean
+    )
+    return q_order, k_order, pools._replace(slope=slope)
+
+
+def _slope(keys: Tensor, values: Tensor, log_spread: Tensor, q_mean: Tensor) -> Slope:
+    """From each run's weighted keys and its values, `[runs, keys in one, dim]`, both less their summary."""
+    values = values / log_spread.exp()[:, None, None]
+    matrix = (keys.flatten(0, 1).T @ values.flatten(0, 1) / len(keys)).nan_to_num(0, 0, 0)
+    varies = (log_spread > method.LOG_NO_SPREAD * math.log(2)) & log_spread.isfinite()
+    return Slope(matrix[None], (q_mean @ matrix)[None], log_spread[varies].mean().exp().nan_to_num()[None])
 
 
 def _moments(x: Tensor) -> _Moments:

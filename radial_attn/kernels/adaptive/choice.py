@@ -5,13 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.summaries import Runs
-from radial_attn.kernels.adaptive.tokens import BLOCK, RUN
+from radial_attn.kernels.adaptive.tokens import BLOCK
 from radial_attn.kernels.common.launch import Tiles
 from radial_attn.kernels.common.rows import LOG2_E
 
 _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
+_RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
 _WORTH_BITS = tl.constexpr(24)  # of float32's; later ones only break ties
 _TOP_BIT = tl.constexpr(1 << 23)
 WORTH = {"ROWS": 16, "RUNS": 64, "num_warps": 4, "num_stages": 3}
@@ -41,12 +43,13 @@ def _worth(
 ) -> None:
     """The log of a block's worth to a row: the weight that its parts give a run, times the spread of the values."""
     PARTS: tl.constexpr = ROWS * _PARTS_IN_BLOCK
+    COLUMNS: tl.constexpr = RUNS // _RUNS_IN_BLOCK
     head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS
     part = first * _PARTS_IN_BLOCK + tl.arange(0, PARTS)[:, None]
     q_means += (head * rows * _PARTS_IN_BLOCK + part) * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
     means = tl.load(q_means, mask=part < rows * _PARTS_IN_BLOCK, other=0.0)
     k_means, reach = k_means + head * runs * PADDED_DIM, numbers + (head * 3 + 1) * runs
-    valid_runs, factor = tl.load(counts + 1) * (BLOCK // RUN), tl.full([], scale, tl.float32) * LOG2_E
+    valid_runs, factor = tl.load(counts + 1) * _RUNS_IN_BLOCK, tl.full([], scale, tl.float32) * LOG2_E
 
     largest, total = tl.full([PARTS], -1e38, tl.float32), tl.zeros([PARTS], tl.float32)
     for tile in range(tl.cdiv(valid_runs, RUNS)):
@@ -57,14 +60,16 @@ def _worth(
     log_total = largest + tl.log2(tl.maximum(total, 1.0))
 
     row = first + tl.arange(0, ROWS)[:, None]
-    worth += (head * rows + row) * (runs // 2) + tl.arange(0, RUNS // 2)[None, :]
+    worth += (head * rows + row) * (runs // _RUNS_IN_BLOCK) + tl.arange(0, COLUMNS)[None, :]
     for tile in range(tl.cdiv(valid_runs, RUNS)):
         run = tile * RUNS + tl.arange(0, RUNS)
         scores = _run_scores(means, k_means, reach, run, valid_runs, factor) - log_total[:, None]
         scores += tl.load(reach + runs + run, mask=run < valid_runs, other=0.0)[None, :]
         # The best pair of a part and a run counts. A sum would underflow beside an outlier, and is hardly better.
-        best = tl.max(tl.max(scores.reshape(PARTS, RUNS // 2, 2), 2).reshape(ROWS, _PARTS_IN_BLOCK, RUNS // 2), 1)
-        tl.store(worth + tile * (RUNS // 2), best, mask=row < rows)
+        best = tl.max(
+            tl.max(scores.reshape(PARTS, COLUMNS, _RUNS_IN_BLOCK), 2).reshape(ROWS, _PARTS_IN_BLOCK, COLUMNS), 1
+        )
+        tl.store(worth + tile * COLUMNS, best, mask=row < rows)
 
 
 @triton.jit
@@ -101,7 +106,7 @@ def _keep(
     head, row, column = entry // rows, entry % rows, tl.arange(0, COLUMNS)
     q_blocks, k_blocks, count = tl.load(counts), tl.load(counts + 1), tl.load(counts + 2)
     columns, is_exact, exact_rows = tl.cdiv(tl.load(counts + 3), BLOCK), row >= q_blocks, rows - q_blocks
-    own = tl.load(worth + entry.to(tl.int64) * (runs // 2) + column, mask=column < k_blocks, other=0.0)
+    own = tl.load(worth + entry.to(tl.int64) * (runs // _RUNS_IN_BLOCK) + column, mask=column < k_blocks, other=0.0)
     kept = _largest(own, column < k_blocks, count) | (column >= k_blocks) | is_exact
 
     short = count + columns - k_blocks
@@ -116,7 +121,7 @@ def _keep(
     turn = tl.where(is_exact, head * exact_rows + row - q_blocks, heads * exact_rows + head * q_blocks + row)
     tl.store(start_order + turn, entry)
 
-    run = 2 * column[:, None] + tl.arange(0, 2)[None, :]
+    run = _RUNS_IN_BLOCK * column[:, None] + tl.arange(0, _RUNS_IN_BLOCK)[None, :]
     weights = tl.where(kept[:, None], float("-inf"), tl.load(numbers + head * 3 * runs + run, mask=run < pools))
     tl.store(log_weights + entry.to(tl.int64) * pools + run, weights, mask=run < pools)
 
@@ -125,14 +130,14 @@ def choose(q_means: Tensor, runs: Runs, counts: Tensor, pools: int, scale: float
     """Tiles of this width, whose `order` runs over all heads; and the log-weights, `[heads, rows, pools]`."""
     heads, parts, padded_dim = q_means.shape
     rows, run_count, split = parts * method.PART // method.BLOCK, runs.numbers.shape[2], method.BLOCK // width
-    worth = q_means.new_empty((heads, rows, run_count // 2), dtype=torch.float32)
-    _worth[(triton.cdiv(rows, WORTH["ROWS"]), heads)](
+    worth = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
+    _worth[(ceil_div(rows, WORTH["ROWS"]), heads)](
         q_means, runs.vectors[2], runs.numbers, counts, worth, scale, rows, run_count, PADDED_DIM=padded_dim, **WORTH
     )
     indptr, indices, order = (
         counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))
     )
-    log_weights, columns = worth.new_empty((heads, rows, pools)), triton.next_power_of_2(run_count // 2)
+    log_weights, columns = worth.new_empty((heads, rows, pools)), 1 << (worth.shape[2] - 1).bit_length()
     _keep[(heads * rows,)](
         worth,
         runs.numbers,

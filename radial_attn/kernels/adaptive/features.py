@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
+from radial_attn.kernels.adaptive.method import Sizes
 from radial_attn.kernels.adaptive.tokens import BLOCK, finite_or_zero, load_tokens, spread
 from radial_attn.kernels.common.launch import tile_width
 from radial_attn.kernels.common.quantize import magnitude
@@ -17,7 +19,7 @@ from radial_attn.kernels.common.quantize import magnitude
 _RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.MOMENT_SAMPLES)
 _OUTLIER_RATIO, _FIT_ROUNDS = tl.constexpr(method.OUTLIER_RATIO), tl.constexpr(method.FIT_ROUNDS)
 _FEATURE_LIMIT = tl.constexpr(method.FEATURE_LIMIT)
-_TILE = tl.constexpr(128)
+_DENSITY_BITS, _TILE = tl.constexpr(method.DENSITY_BITS), tl.constexpr(128)
 _TINY = tl.constexpr(1e-30)
 
 
@@ -90,27 +92,42 @@ def _store_map(
     tl.store(target + (PADDED_DIM + 1) * _RANK + index, tl.rsqrt(tl.maximum(size, _TINY)))
 
 
-@triton.jit(do_not_specialize=["leading", "group"])
+@triton.jit(do_not_specialize=["kv_tokens", "pads_queries", "leading", "q_blocks", "k_blocks", "density", "group"])
 def _fit(
     q: tl.tensor,
     q_strides: tl.tuple,
     k: tl.tensor,
     k_strides: tl.tuple,
+    length: "tl.tensor | None",
     counts: tl.tensor,
     maps: tl.tensor,
     q_moments: tl.tensor,
+    kv_tokens: tl.tensor,
+    pads_queries: tl.tensor,
     leading: tl.tensor,
+    q_blocks: tl.tensor,
+    k_blocks: tl.tensor,
+    density: tl.tensor,
     group: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
     head, channel = tl.program_id(0), tl.arange(0, PADDED_DIM)
-    q_mean, q_variance, q_covariance = _moments(q, q_strides, head, leading, tl.load(counts) * BLOCK, DIM, PADDED_DIM)
+    if length is not None:
+        kv_tokens = tl.load(length)
+    k_blocks = tl.minimum(tl.maximum(kv_tokens - leading, 0) // BLOCK, k_blocks)
+    q_blocks = tl.where(pads_queries != 0, k_blocks, q_blocks)
+    if head == 0:
+        kept = ((2 * k_blocks.to(tl.int64) * density >> _DENSITY_BITS) + 1) // 2
+        tl.store(counts, q_blocks)
+        tl.store(counts + 1, k_blocks)
+        tl.store(counts + 2, tl.minimum(tl.maximum(kept.to(tl.int32), 1), k_blocks))
+        tl.store(counts + 3, kv_tokens)
+
+    q_mean, q_variance, q_covariance = _moments(q, q_strides, head, leading, q_blocks * BLOCK, DIM, PADDED_DIM)
     tl.store(q_moments + head * 2 * PADDED_DIM + channel, q_mean)
     tl.store(q_moments + (head * 2 + 1) * PADDED_DIM + channel, q_variance)
-    k_mean, k_variance, k_covariance = _moments(
-        k, k_strides, head // group, leading, tl.load(counts + 1) * BLOCK, DIM, PADDED_DIM
-    )
+    k_mean, k_variance, k_covariance = _moments(k, k_strides, head // group, leading, k_blocks * BLOCK, DIM, PADDED_DIM)
     for_keys = (channel[:, None] % _RANK == tl.arange(0, _RANK)[None, :]).to(tl.float32)
     for_queries = for_keys
     for _ in range(_FIT_ROUNDS):
@@ -121,15 +138,16 @@ def _fit(
     _store_map(maps + (tl.num_programs(0) + head) * SIZE, for_keys, k_mean, k_variance, k_covariance)
 
 
-@triton.jit(do_not_specialize=["leading", "heads", "group"], do_not_specialize_on_alignment=["blocks"])
+@triton.jit(do_not_specialize=["leading", "heads", "group"])
 def _project(
-    x: tl.tensor,
-    strides: tl.tuple,
-    blocks: tl.tensor,
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    k: tl.tensor,
+    k_strides: tl.tuple,
+    counts: tl.tensor,
     maps: tl.tensor,
     features: tl.tensor,
-    order: tl.tensor,
-    spare_order: tl.tensor,
+    orders: tl.tensor,
     places: tl.tensor,
     leading: tl.tensor,
     heads: tl.tensor,
@@ -138,59 +156,43 @@ def _project(
     PADDED_DIM: tl.constexpr,
 ) -> None:
     """Write the features of one block's tokens, and their places in the order that the tree starts from."""
-    head, place = tl.program_id(0) % heads, tl.program_id(0) // heads * BLOCK + tl.arange(0, BLOCK)
-    ordered, first = tl.load(blocks) * BLOCK, head.to(tl.int64) * places
+    side, head = tl.program_id(1), tl.program_id(0) % heads
+    place, ordered = tl.program_id(0) // heads * BLOCK + tl.arange(0, BLOCK), tl.load(counts + side) * BLOCK
+    first = (side * heads + head).to(tl.int64) * places
     token = tl.where(place < ordered, place + leading, tl.where(place < ordered + leading, place - ordered, place))
-    tl.store(order + first + place, token)
-    tl.store(spare_order + first + place, token)
+    tl.store(orders + first + place, token)
+    tl.store(orders + 2 * heads.to(tl.int64) * places + first + place, token)
 
+    if side == 0:
+        rows = load_tokens(q, q_strides, head, place + leading, place < ordered, DIM, PADDED_DIM)
+    else:
+        rows = load_tokens(k, k_strides, head // group, place + leading, place < ordered, DIM, PADDED_DIM)
     index = tl.arange(0, _RANK)[None, :]
-    maps += head * (PADDED_DIM + 2) * _RANK + index
-    rows = load_tokens(x, strides, head // group, place + leading, place < ordered, DIM, PADDED_DIM)
+    maps += (side * heads + head) * (PADDED_DIM + 2) * _RANK + index
     projection = tl.load(maps + tl.arange(0, PADDED_DIM)[:, None] * _RANK).to(rows.dtype)
     result = (tl.dot(rows, projection) - tl.load(maps + PADDED_DIM * _RANK)) * tl.load(maps + (PADDED_DIM + 1) * _RANK)
     result = tl.clamp(finite_or_zero(result), -_FEATURE_LIMIT, _FEATURE_LIMIT)
     tl.store(features + (first + place[:, None]) * _RANK + index, result.to(tl.float16))
 
 
-def project(q: Tensor, k: Tensor, counts: Tensor, leading: int, orders: Tensor) -> tuple[Tensor, Tensor]:
-    """The features, `[2, heads, places, rank]` by the token's place in the video, and the queries' moments.
+def project(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Start on one item's `[tokens, heads, dim]`, of which an int32 `length` of keys is valid.
 
-    `q` and `k` are `[tokens, heads, dim]`. This also fills both copies of `orders`, `[2, 2, heads, places]`.
+    Returns:
+        The features, `[2, heads, places, rank]` by the token's place in the video; two copies of the first orders,
+        `[2, 2, heads, places]`; the queries' moments; and the `Counts`.
     """
-    _, heads, dim = q.shape
-    padded_dim, group, places = tile_width(dim), heads // k.shape[1], orders.shape[3]
+    (q_tokens, heads, dim), (kv_tokens, kv_heads, _) = q.shape, k.shape
+    padded_dim, blocks = tile_width(dim), ceil_div(max(q_tokens, kv_tokens), method.BLOCK)
+    inputs, places, last = (q, q.stride(), k, k.stride()), blocks * method.BLOCK, (heads // kv_heads, dim, padded_dim)
+    counts = q.new_empty(4, dtype=torch.int32)
     maps = q.new_empty((2, heads, padded_dim + 2, method.RANK), dtype=torch.float32)
-    q_moments = q.new_empty((heads, 2, padded_dim), dtype=torch.float32)
+    q_moments = maps.new_empty((heads, 2, padded_dim))
+    pads_queries = int(q_tokens == kv_tokens)
     _fit[(heads,)](
-        q,
-        q.stride(),
-        k,
-        k.stride(),
-        counts,
-        maps,
-        q_moments,
-        leading,
-        group,
-        dim,
-        padded_dim,
-        num_warps=8,
-        num_stages=2,
+        *inputs, length, counts, maps, q_moments, kv_tokens, pads_queries, *sizes, *last, num_warps=8, num_stages=2
     )
     features = q.new_empty((2, heads, places, method.RANK), dtype=torch.float16)
-    for side, x in enumerate((q, k)):
-        _project[(heads * triton.cdiv(len(x), method.BLOCK),)](
-            x,
-            x.stride(),
-            counts[side:],
-            maps[side],
-            features[side],
-            *orders[:, side],
-            places,
-            leading,
-            heads,
-            heads // x.shape[1],
-            dim,
-            padded_dim,
-        )
-    return features, q_moments
+    orders = counts.new_empty((2, 2, heads, places))
+    _project[heads * blocks, 2](*inputs, counts, maps, features, orders, places, sizes.leading, heads, *last)
+    return features, orders, q_moments, counts

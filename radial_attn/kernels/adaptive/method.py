@@ -11,11 +11,12 @@ BLOCK = 128  # tokens on each side of a block
 RUN = 64  # keys in one summary
 PART = 32  # queries whose mean has one vote in the choice of blocks
 POOL_TILE = 128  # the attention kernels take whole tiles of summaries
+DENSITY_BITS = 24  # a density is a fixed-point number, so that the host and the device round it alike
 
 RANK = 16  # coordinates in which tokens are compared
-MOMENT_SAMPLES = 2048
+MOMENT_SAMPLES = 1024
 OUTLIER_RATIO = 16.0  # a token this many times the usual size stays out of the moments
-FIT_ROUNDS = 3  # of subspace iteration, each over the queries and then the keys
+FIT_ROUNDS = 2  # of subspace iteration, each over the queries and then the keys
 FEATURE_LIMIT = 4.0  # in units of the features' root mean square norm
 
 CUT_SAMPLES = 256
@@ -27,7 +28,7 @@ REACH = 2.0  # a run is judged by its mean score plus this many standard deviati
 # summary's log-weight is raised by this share of their standard deviation, up to a limit.
 LIFT, LIFT_LIMIT = 0.2, 0.7
 
-SLOPE_RUNS = 512  # the most runs that the slope is fitted on
+SLOPE_RUNS = 256  # the most runs that the slope is fitted on
 SLOPE_VARIANCE = 8.0  # a run whose scores vary by this much is far from linear, and counts half
 LOG_NO_SPREAD = -45.0  # values whose spread has a lower base-2 logarithm are all the same
 
@@ -45,12 +46,22 @@ class Counts(NamedTuple):
     length: int  # valid keys
 
 
+class Sizes(NamedTuple):
+    """What the `Counts` follow from, beside an item's length."""
+
+    leading: int
+    q_blocks: int  # with no padding
+    k_blocks: int
+    density: int  # in units of its last bit
+
+
 class Ordering(NamedTuple):
     """One batch item's orders, for each query head."""
 
     queries: Tensor  # int32 [heads, at least the queries]: the token at each place
     keys: Tensor
     q_moments: Tensor  # float32 [heads, 2, padded dim]: the mean and the variance of each channel of the queries
+    counts: Tensor
 
     def of_heads(self, heads: slice) -> "Ordering":
-        return Ordering(*(tensor[heads] for tensor in self))
+        return Ordering(self.queries[heads], self.keys[heads], self.q_moments[heads], self.counts)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.method import Ordering
 from radial_attn.kernels.adaptive.tokens import BLOCK, PART, RUN, finite_or_zero, load_tokens
@@ -15,7 +16,7 @@ from radial_attn.kernels.common.rows import LOG2_E
 
 _REACH, _LIFT, _LIFT_LIMIT = tl.constexpr(method.REACH), tl.constexpr(method.LIFT), tl.constexpr(method.LIFT_LIMIT)
 _SLOPE_VARIANCE = tl.constexpr(method.SLOPE_VARIANCE)
-WARPS = {"keys": 4, "queries": 1}
+WARPS = {"keys": 2, "queries": 1}
 
 
 class Runs(NamedTuple):
@@ -119,12 +120,10 @@ def _part_means(
     tl.store(means + (head * parts + part) * PADDED_DIM + tl.arange(0, PADDED_DIM), tl.sum(queries, 0) * (1.0 / PART))
 
 
-def summarise(
-    k: Tensor, v: Tensor, ordering: Ordering, counts: Tensor, first_head: int, group: int, runs: int, scale: float
-) -> Runs:
+def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: int, runs: int, scale: float) -> Runs:
     """For the query heads from `first_head` on that `ordering` has. `k` and `v` are `[tokens, all kv heads, dim]`."""
     heads, dim = len(ordering.keys), k.shape[2]
-    padded_dim, key_runs = tile_width(dim), triton.cdiv(len(k), method.RUN)
+    padded_dim, key_runs = tile_width(dim), ceil_div(len(k), method.RUN)
     result = Runs(
         k.new_empty((2, heads, key_runs * method.RUN, padded_dim)),
         k.new_empty((3, heads, runs, padded_dim)),
@@ -138,7 +137,7 @@ def summarise(
         v.stride(),
         ordering.keys,
         ordering.q_moments,
-        counts,
+        ordering.counts,
         *result,
         scale,
         ordering.keys.stride(0),
@@ -157,7 +156,7 @@ def summarise(
 def part_means(q: Tensor, order: Tensor, counts: Tensor) -> Tensor:
     """`[heads, parts, padded dim]`, with zeros outside the ordered blocks. A query that is not finite has no say."""
     tokens, heads, dim = q.shape
-    parts, padded_dim = triton.cdiv(tokens, method.BLOCK) * method.BLOCK // method.PART, tile_width(dim)
+    parts, padded_dim = ceil_div(tokens, method.BLOCK) * method.BLOCK // method.PART, tile_width(dim)
     means = q.new_empty((heads, parts, padded_dim))
     _part_means[(heads * parts,)](
         q, q.stride(), order, counts, means, order.stride(0), heads, parts, dim, padded_dim, num_warps=WARPS["queries"]

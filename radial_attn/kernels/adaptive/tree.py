@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.features import project
-from radial_attn.kernels.adaptive.method import Ordering
+from radial_attn.kernels.adaptive.method import Ordering, Sizes
 from radial_attn.kernels.adaptive.tokens import BLOCK, spread
 
 _RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.CUT_SAMPLES)
@@ -165,22 +166,21 @@ def _halve_small(
     tl.store(order + place, token)
 
 
-def find_orders(q: Tensor, k: Tensor, counts: Tensor, leading: int, most_blocks: int) -> Ordering:
-    """`q` and `k` are one item's `[tokens, heads, dim]`. Neither has more than `most_blocks` ordered blocks."""
-    heads, places = q.shape[1], triton.cdiv(max(len(q), len(k)), method.BLOCK) * method.BLOCK
-    orders = q.new_empty((2, 2, heads, places), dtype=torch.int32)
-    features, q_moments = project(q, k, counts, leading, orders)
-    (order, spare), scratch = orders, torch.empty_like(orders[0], dtype=torch.int8)
+def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Ordering:
+    """The arguments are those of `project`."""
+    features, orders, q_moments, counts = project(q, k, length, sizes)
+    (_, _, heads, places), leading, most_blocks = orders.shape, sizes.leading, max(sizes.q_blocks, sizes.k_blocks)
+    order, spare, scratch = orders[0], orders[1], orders.new_empty((2, heads, places), dtype=torch.int8)
     nodes = 1
-    while (largest := triton.cdiv(most_blocks, nodes)) > 2:
+    while (largest := ceil_div(most_blocks, nodes)) > 2:
         tile, warps = next(launch for limit, *launch in LARGE if largest <= limit)
         _halve_large[(2 * heads * nodes,)](
             features, order, spare, scratch, counts, nodes, heads, places, leading, tile, num_warps=warps
         )
         order, spare, nodes = spare, order, 2 * nodes
-    # The last level makes the queries' parts. The keys' runs are twice as long.
-    for size, count, sides in ((256, nodes, 2), (128, most_blocks, 2), (64, 2 * most_blocks, 1)):
+    for size, count in ((256, nodes), (128, most_blocks), (64, 2 * most_blocks)):
+        sides = 2 if size > method.RUN else 1  # the queries' parts are shorter than the keys' runs
         _halve_small[(sides * heads * count,)](
             features, order, counts, count, heads, places, leading, size, num_warps=SMALL_WARPS[size]
         )
-    return Ordering(order[0], order[1], q_moments)
+    return Ordering(order[0], order[1], q_moments, counts)

@@ -89,7 +89,7 @@ SIZE_ARGUMENTS = ("has_lengths", "rows", "head_rows", "heads", "group", "q_token
 
 
 def clamp_lengths(kv_lengths: Tensor, kv_tokens: int) -> Tensor:
-    return kv_lengths.long().clamp(0, kv_tokens).int()
+    return (kv_lengths if kv_lengths.dtype == torch.int32 else kv_lengths.long()).clamp(0, kv_tokens).int()
 
 
 def key_counts(kv_lengths: Tensor | None, k: Tensor) -> Tensor:

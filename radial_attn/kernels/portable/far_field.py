@@ -129,6 +129,6 @@ def extend(
         reordering=() if reordering is None else reordering.argument(q),
         slope=tuple(slope or ()),
         enable_fp_fusion=True,
-        num_warps=warps_for(arch, height),
+        num_warps=warps_for(arch, height) if slope is None else 8,  # the slope needs a second accumulator
         num_stages=2,
     )

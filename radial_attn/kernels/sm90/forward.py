@@ -210,6 +210,7 @@ def attention_kernel(
         entry = gl.load(order + gl.program_id(0))
         batch_head, q_tile = entry // rows, entry % rows
         batch, head = batch_head * 0, batch_head
+        q, out = v, v  # for their dtype and layout alone
     else:
         batch_head = gl.program_id(0) // rows
         batch, head = batch_head // heads, batch_head % heads
@@ -232,7 +233,7 @@ def attention_kernel(
         sources, far = (q, k, v, pool_k, pool_v, slope_matrix), PoolTiles(pools // KEYS, log_counts, pool_scales, slope)
 
     pipelines = Pipelines(
-        new_pipeline(q, GROUPS, 1),
+        new_pipeline(q, GROUPS, 1, 64),
         new_pipeline(k, _STAGES, GROUPS),
         new_pipeline(v, _STAGES, GROUPS),
         gl.allocate_shared_memory(gl.int32, [GROUPS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -262,14 +263,13 @@ def attention(
     """Tiles are 64 or 128 on each side, and the head size is at most 128. A `reordering` gets no log-sum-exp."""
     batch, _, heads, dim = q.shape
     padded_dim = pad_dim(dim)
-    # Under a reordering, the descriptors of Q and the output only give the shape and the dtype of a tile.
-    out, lse = (aligned_like(q), new_lse(q)) if reordering is None else (v, new_lse(q[:, :1]))
+    out, lse = (aligned_like(q), new_lse(q)) if reordering is None else (reordering.out, new_lse(q[:, :1]))
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, lse, lse)
     attention_kernel[(batch * heads * tiles.rows,)](
-        descriptor(q if reordering is None else v, 64, padded_dim),
+        descriptor(q, 64, padded_dim) if reordering is None else None,
         descriptor(keys, tiles.width, padded_dim),
         descriptor(v, tiles.width, padded_dim),
-        descriptor(out, 64, padded_dim),
+        descriptor(out, 64, padded_dim) if reordering is None else None,
         lse,
         k_scales,
         k_mean,
@@ -279,7 +279,7 @@ def attention(
         **({} if pools is None else _pool_arguments(pools, tiles.width, padded_dim, k_mean if int8 else None)),
         **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim}),
     )
-    return out.contiguous() if reordering is None else reordering.out, lse
+    return out.contiguous() if reordering is None else out, lse
 
 
 def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor | None) -> dict[str, object]:

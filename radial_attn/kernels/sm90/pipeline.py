@@ -35,8 +35,11 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def new_pipeline(source: Descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
-    shape: gl.constexpr = [STAGES, 1, 1, source.block_shape[2], source.block_shape[3]]
+def new_pipeline(
+    source: Descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, TOKENS: gl.constexpr = 0
+) -> Pipeline:
+    """A stage holds one of `source`'s tiles, or else so many `TOKENS`."""
+    shape: gl.constexpr = [STAGES, 1, 1, TOKENS if TOKENS > 0 else source.block_shape[2], source.block_shape[3]]
     tiles = gl.allocate_shared_memory(source.dtype, shape, source.layout)
     return Pipeline(tiles, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS))
 

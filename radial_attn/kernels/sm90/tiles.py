@@ -1,5 +1,7 @@
 """How the Hopper kernels lay out their tiles, in registers and in memory."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -37,6 +39,9 @@ def aligned_like(tensor: Tensor) -> Tensor:
 def descriptor(tensor: Tensor, tokens: int, dim: int) -> TensorDescriptor:
     if not suits_tma(tensor):
         tensor = aligned_like(tensor).copy_(tensor)
-    block = [1, 1, tokens, dim]
-    layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[tensor.dtype])
-    return TensorDescriptor(tensor, *tma_geometry(tensor), block, layout)
+    return TensorDescriptor(tensor, *tma_geometry(tensor), [1, 1, tokens, dim], _layout(tokens, dim, tensor.dtype))
+
+
+@cache
+def _layout(tokens: int, dim: int, dtype: torch.dtype) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([1, 1, tokens, dim], _GLUON_DTYPES[dtype])

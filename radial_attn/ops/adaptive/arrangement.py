@@ -10,8 +10,8 @@ from torch import Tensor
 
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.adaptive.method import BLOCK, POOL_TILE, RUN, Counts
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, tile_width
+from radial_attn.kernels.adaptive.method import BLOCK, POOL_TILE, RUN
+from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, clamp_lengths, tile_width
 from radial_attn.ops.adaptive import plain
 from radial_attn.ops.adaptive.rule import AdaptiveRule
 
@@ -73,17 +73,19 @@ def arrange(
     q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, rule: AdaptiveRule, scale: float, backend: Backend[Any]
 ) -> Iterator[Arrangement]:
     """No head or item has a say in another's arrangement. Drop each before asking for the next, to free its memory."""
-    for item, counts in enumerate(rule.counts(q, k, kv_lengths)):
+    for item in range(len(q)):
+        length = None if kv_lengths is None else clamp_lengths(kv_lengths[item], k.shape[1])
         if backend.gpu_kernels:
-            yield from _by_kernels(item, q, k, v, counts, rule, scale, backend)
+            yield from _by_kernels(item, q, k, v, length, rule, scale, backend)
         else:
-            yield from _by_torch(item, q, k, v, counts, rule, scale)
+            yield from _by_torch(item, q, k, v, length, rule, scale)
 
 
 def _by_torch(
-    item: int, q: Tensor, k: Tensor, v: Tensor, counts: Tensor, rule: AdaptiveRule, scale: float
+    item: int, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None, rule: AdaptiveRule, scale: float
 ) -> Iterator[Arrangement]:
-    on_host, group = Counts(*counts.tolist()), q.shape[2] // k.shape[2]
+    on_host = rule.counts(q.shape[1], k.shape[1], k.shape[1] if length is None else int(length))
+    counts, group = q.new_tensor(on_host, dtype=torch.int32), q.shape[2] // k.shape[2]
     for head in range(q.shape[2]):
         own = q[item, :, head], k[item, :, head // group], v[item, :, head // group]
         q_order, k_order, pools = plain.arrange_head(*own, on_host, rule, scale)
@@ -94,28 +96,43 @@ def _by_torch(
 
 
 def _by_kernels(
-    item: int, q: Tensor, k: Tensor, v: Tensor, counts: Tensor, rule: AdaptiveRule, scale: float, backend: Backend[Any]
+    item: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    length: Tensor | None,
+    rule: AdaptiveRule,
+    scale: float,
+    backend: Backend[Any],
 ) -> Iterator[Arrangement]:
     from radial_attn.kernels.adaptive import choice, slope, summaries, tree
 
     (_, q_tokens, heads, dim), (_, kv_tokens, kv_heads, _) = q.shape, k.shape
     pools, runs = rule.pools(kv_tokens), ceil_div(kv_tokens, RUN * POOL_TILE) * POOL_TILE
     width = backend.tile_width(problem_of(q))
-    ordering = tree.find_orders(q[item], k[item], counts, rule.leading, rule.blocks(max(q_tokens, kv_tokens)))
+    own_q, own_k, own_v = q[item], k[item], v[item]
+    ordering = tree.find_orders(own_q, own_k, length, rule.sizes(q_tokens, kv_tokens))
+    counts = ordering.counts
 
     def arranged(some: slice) -> Arrangement:
-        own, queries = ordering.of_heads(some), q[item : item + 1, :, some]
-        found = summaries.summarise(k[item], v[item], own, counts, some.start, heads // kv_heads, runs, scale)
-        q_means = summaries.part_means(queries[0], own.queries, counts)
+        own, queries = ordering.of_heads(some), own_q[:, some]
+        found = summaries.summarise(own_k, own_v, own, some.start, heads // kv_heads, runs, scale)
+        q_means = summaries.part_means(queries, own.queries, counts)
         tiles, log_weights = choice.choose(q_means, found, counts, pools, scale, width)
-        keys, values = found.kv.transpose(1, 2)[:, None, :kv_tokens, :, :dim]
-        key, value = found.vectors.transpose(1, 2)[:2, None, :pools, :, :dim]
+        keys, values = _as_batches(found.kv, kv_tokens, dim)
+        key, value = _as_batches(found.vectors, pools, dim)
         far = Pools(key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale))
-        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, far, tiles)
+        return Arrangement(item, some, queries[None], keys, values, own.queries, own.keys, counts, far, tiles)
 
     step = _heads_at_once(q, k, runs, width, backend.exact)
     for first in range(0, heads, step):
         yield arranged(slice(first, min(first + step, heads)))
+
+
+def _as_batches(x: Tensor, tokens: int, dim: int) -> list[Tensor]:
+    """The first two of `[any, heads, whole tiles, padded dim]`, each as `[1, tokens, heads, dim]`."""
+    plane, head, token, _ = x.stride()
+    return [x.as_strided((1, tokens, x.shape[1], dim), (plane, token, head, 1), i * plane) for i in range(2)]
 
 
 def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:

@@ -2,12 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.adaptive.method import BLOCK, POOL_TILE, RUN
-from radial_attn.kernels.common.launch import key_counts
+from radial_attn.kernels.adaptive.method import BLOCK, DENSITY_BITS, POOL_TILE, RUN, Counts, Sizes
 
 DEFAULT_DENSITY = 0.15
 
@@ -25,7 +21,7 @@ class AdaptiveRule:
         return max(tokens - self.leading - self.trailing, 0) // BLOCK
 
     def kept(self, blocks: int) -> int:
-        return min(max(1, round(self.density * blocks)), blocks)
+        return min(max(1, ((2 * blocks * self._fixed_density >> DENSITY_BITS) + 1) // 2), blocks)
 
     def pools(self, kv_tokens: int) -> int:
         """The room for summaries, in whole tiles."""
@@ -36,10 +32,16 @@ class AdaptiveRule:
         skipped = self.blocks(q_tokens) * (self.blocks(kv_tokens) - self.kept(self.blocks(kv_tokens)))
         return 1 - skipped / (ceil_div(q_tokens, BLOCK) * ceil_div(kv_tokens, BLOCK))
 
-    def counts(self, q: Tensor, k: Tensor, kv_lengths: Tensor | None) -> Tensor:
-        """Each item's `Counts`, on the device. Where Q is as long as K, the queries past a length are padding too."""
-        lengths = key_counts(kv_lengths, k)
-        k_blocks = ((lengths - self.leading) // BLOCK).clamp_(0, self.blocks(k.shape[1]))
-        q_blocks = k_blocks if q.shape[1] == k.shape[1] else torch.full_like(lengths, self.blocks(q.shape[1]))
-        kept = (k_blocks.double() * self.density).round_().int().clamp_(min=1).minimum(k_blocks)
-        return torch.stack([q_blocks, k_blocks, kept, lengths], dim=1)
+    def counts(self, q_tokens: int, kv_tokens: int, length: int) -> Counts:
+        """Where Q is as long as K, the queries past the length are padding too."""
+        k_blocks = min(max(length - self.leading, 0) // BLOCK, self.blocks(kv_tokens))
+        return Counts(
+            k_blocks if q_tokens == kv_tokens else self.blocks(q_tokens), k_blocks, self.kept(k_blocks), length
+        )
+
+    def sizes(self, q_tokens: int, kv_tokens: int) -> Sizes:
+        return Sizes(self.leading, self.blocks(q_tokens), self.blocks(kv_tokens), self._fixed_density)
+
+    @property
+    def _fixed_density(self) -> int:
+        return round(self.density * 2**DENSITY_BITS)

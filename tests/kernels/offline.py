@@ -89,12 +89,21 @@ def build(spec):
         return compile_launches(arch, launch)
 
 
+def unused_barriers(ir):
+    """Those that are made before the warps specialise, and that neither they nor a view of them are used after."""
+    before, _, after = ir.partition("ttg.warp_specialize")
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", before) if after else []
+    used = set(re.findall(r"%\w+", after))
+    return [b for b in barriers if used.isdisjoint([b, *re.findall(rf"(%\w+) = ttg.memdesc_index {b}\[", before)])]
+
+
 def usage(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
     return {
         "shared": kernel.metadata.shared,
         "registers": int(registers),
         "stack": int(stack),
+        "unused_barriers": unused_barriers(kernel.asm["ttgir"]),
         "products": sorted(set(re.findall(r"\b(wgmma|tcgen05|mma)\.(?:mma|sync)", kernel.asm["ptx"]))),
     }
 

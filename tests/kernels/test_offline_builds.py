@@ -33,7 +33,7 @@ def test_the_portable_kernel_fits_the_smallest_gpu():
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_portable_kernel_fits(arch):
     variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
-    variants += ("bfloat16:128:128:quality",)
+    variants += "bfloat16:128:128:quality", "bfloat16:128:128:adaptive"
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
 
@@ -42,7 +42,9 @@ def test_every_portable_kernel_fits(arch):
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
     variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
+    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:adaptive"
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
-        assert kernel["products"] in ([], ["wgmma"]), spec
+        assert kernel["products"] in ([], ["wgmma"]) or "adaptive" in spec, spec  # the tree's products are small
+        assert not kernel["unused_barriers"], spec
         assert kernel["stack"] <= 128, spec  # more would mean that an accumulator was spilled

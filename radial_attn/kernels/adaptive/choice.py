@@ -14,9 +14,9 @@ from radial_attn.kernels.common.rows import LOG2_E
 
 _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
 _RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
-_WORTH_BITS = tl.constexpr(24)  # of float32's; later ones only break ties
-_TOP_BIT = tl.constexpr(1 << 23)
-WORTH = {"ROWS": 16, "RUNS": 64, "num_warps": 4, "num_stages": 3}
+_WORTH_BITS = tl.constexpr(18)  # of float32's; later ones only break ties
+_TOP_BIT = tl.constexpr(1 << 17)
+_TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_worth`
 
 
 @triton.jit
@@ -131,8 +131,18 @@ def choose(q_means: Tensor, runs: Runs, counts: Tensor, pools: int, scale: float
     heads, parts, padded_dim = q_means.shape
     rows, run_count, split = parts * method.PART // method.BLOCK, runs.numbers.shape[2], method.BLOCK // width
     worth = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
-    _worth[(ceil_div(rows, WORTH["ROWS"]), heads)](
-        q_means, runs.vectors[2], runs.numbers, counts, worth, scale, rows, run_count, PADDED_DIM=padded_dim, **WORTH
+    _worth[(ceil_div(rows, _TILE_ROWS), heads)](
+        q_means,
+        runs.vectors[2],
+        runs.numbers,
+        counts,
+        worth,
+        scale,
+        rows,
+        run_count,
+        _TILE_ROWS,
+        _TILE_RUNS,
+        padded_dim,
     )
     indptr, indices, order = (
         counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))

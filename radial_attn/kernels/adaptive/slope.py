@@ -15,7 +15,6 @@ from radial_attn.kernels.common.launch import Slope
 _SAMPLES = tl.constexpr(method.SLOPE_RUNS)
 _PIECES = tl.constexpr(16)  # programs for each head. Their sums are added in a fixed order, so that results repeat.
 _LOG_NO_SPREAD = tl.constexpr(method.LOG_NO_SPREAD)
-SLOPE = {"num_warps": 8, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["heads"])
@@ -91,7 +90,7 @@ def _finish(
 def fit_slope(runs: Runs, q_moments: Tensor, counts: Tensor, scale: float) -> Slope:
     _, heads, keys, padded_dim = runs.kv.shape
     run_count, sums = runs.numbers.shape[2], q_moments.new_empty((heads, _PIECES.value, padded_dim, padded_dim))
-    _covariances[(heads * _PIECES.value,)](*runs, counts, sums, heads, keys, run_count, padded_dim, **SLOPE)
+    _covariances[(heads * _PIECES.value,)](*runs, counts, sums, heads, keys, run_count, padded_dim, num_warps=8)
     slope = Slope(
         runs.kv.new_empty((heads, padded_dim, padded_dim)), sums.new_empty((heads, padded_dim)), sums.new_empty(heads)
     )

@@ -16,7 +16,6 @@ from radial_attn.kernels.common.rows import LOG2_E
 
 _REACH, _LIFT, _LIFT_LIMIT = tl.constexpr(method.REACH), tl.constexpr(method.LIFT), tl.constexpr(method.LIFT_LIMIT)
 _SLOPE_VARIANCE = tl.constexpr(method.SLOPE_VARIANCE)
-WARPS = {"keys": 2, "queries": 1}
 
 
 class Runs(NamedTuple):
@@ -148,7 +147,7 @@ def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: 
         runs,
         dim,
         padded_dim,
-        num_warps=WARPS["keys"],
+        num_warps=2,  # more would spend their time on sums across warps
     )
     return result
 
@@ -159,6 +158,6 @@ def part_means(q: Tensor, order: Tensor, counts: Tensor) -> Tensor:
     parts, padded_dim = ceil_div(tokens, method.BLOCK) * method.BLOCK // method.PART, tile_width(dim)
     means = q.new_empty((heads, parts, padded_dim))
     _part_means[(heads * parts,)](
-        q, q.stride(), order, counts, means, order.stride(0), heads, parts, dim, padded_dim, num_warps=WARPS["queries"]
+        q, q.stride(), order, counts, means, order.stride(0), heads, parts, dim, padded_dim, num_warps=1
     )
     return means

@@ -21,8 +21,7 @@ _BAND_BITS = tl.constexpr(6)
 _BANDS = tl.constexpr(64)
 
 # For nodes of up to so many blocks: the tokens in a tile, and the warps.
-LARGE = ((8, 256, 1), (64, 512, 4), (1 << 30, 2048, 8))
-SMALL_WARPS = {256: 1, 128: 1, 64: 1}
+_LAUNCHES = ((16, 256, 1), (64, 512, 2), (1 << 30, 2048, 16))
 
 
 @triton.jit
@@ -173,7 +172,7 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Or
     order, spare, scratch = orders[0], orders[1], orders.new_empty((2, heads, places), dtype=torch.int8)
     nodes = 1
     while (largest := ceil_div(most_blocks, nodes)) > 2:
-        tile, warps = next(launch for limit, *launch in LARGE if largest <= limit)
+        tile, warps = next(launch for limit, *launch in _LAUNCHES if largest <= limit)
         _halve_large[(2 * heads * nodes,)](
             features, order, spare, scratch, counts, nodes, heads, places, leading, tile, num_warps=warps
         )
@@ -181,6 +180,6 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Or
     for size, count in ((256, nodes), (128, most_blocks), (64, 2 * most_blocks)):
         sides = 2 if size > method.RUN else 1  # the queries' parts are shorter than the keys' runs
         _halve_small[(sides * heads * count,)](
-            features, order, counts, count, heads, places, leading, size, num_warps=SMALL_WARPS[size]
+            features, order, counts, count, heads, places, leading, size, num_warps=1
         )
     return Ordering(order[0], order[1], q_moments, counts)

@@ -20,10 +20,12 @@ from radial_attn.kernels.configs import SM90
 from radial_attn.kernels.sm90.mainloop import Pipelines, PoolTiles, mainloop, per_row
 from radial_attn.kernels.sm90.pipeline import (
     Descriptor,
+    Pipeline,
     Shared,
     consumer_wait,
     new_barriers,
     new_pipeline,
+    new_tiles,
     producer_load,
     stage_matrix,
     store_epilogue,
@@ -210,7 +212,7 @@ def attention_kernel(
         entry = gl.load(order + gl.program_id(0))
         batch_head, q_tile = entry // rows, entry % rows
         batch, head = batch_head * 0, batch_head
-        q, out = v, v  # for their dtype and layout alone
+        q, out = v, v  # for their dtype alone
     else:
         batch_head = gl.program_id(0) // rows
         batch, head = batch_head // heads, batch_head % heads
@@ -233,11 +235,11 @@ def attention_kernel(
         sources, far = (q, k, v, pool_k, pool_v, slope_matrix), PoolTiles(pools // KEYS, log_counts, pool_scales, slope)
 
     pipelines = Pipelines(
-        new_pipeline(q, GROUPS, 1, 64),
+        Pipeline(new_tiles(v, GROUPS, 64), (), ()) if len(reordering) > 0 else new_pipeline(q, GROUPS, 1),
         new_pipeline(k, _STAGES, GROUPS),
         new_pipeline(v, _STAGES, GROUPS),
         gl.allocate_shared_memory(gl.int32, [GROUPS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        new_barriers(1, GROUPS).index(0),
+        new_barriers(1, GROUPS).index(0) if v.dtype == gl.bfloat16 else (),
     )
     gathered = head_rows_of(reordering, head) if len(reordering) > 0 else ()
     warp_specialize(

@@ -28,6 +28,11 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
+    """Make none that the kernel does not use.
+
+    Triton gives an unused barrier's memory to another buffer, while the GPU still treats it as a barrier. A switch to
+    another process then corrupts that buffer, or hangs.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
@@ -35,12 +40,13 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def new_pipeline(
-    source: Descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, TOKENS: gl.constexpr = 0
-) -> Pipeline:
-    """A stage holds one of `source`'s tiles, or else so many `TOKENS`."""
-    shape: gl.constexpr = [STAGES, 1, 1, TOKENS if TOKENS > 0 else source.block_shape[2], source.block_shape[3]]
-    tiles = gl.allocate_shared_memory(source.dtype, shape, source.layout)
+def new_tiles(source: Descriptor, STAGES: gl.constexpr, TOKENS: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(source.dtype, [STAGES, 1, 1, TOKENS, source.block_shape[3]], source.layout)
+
+
+@gluon.jit
+def new_pipeline(source: Descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
+    tiles = new_tiles(source, STAGES, source.block_shape[2])
     return Pipeline(tiles, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS))
 
 

@@ -31,6 +31,8 @@ def main(seeds: int, folder: Path, **options: Any) -> None:
         "budget 0.9": {"min_recall": 0.9},
         "both": {"min_recall": 0.9, "far_field": True},
         "calibrated": {"min_recall": 0.9, "calibration": calibration, "measure": True},
+        **{f"adaptive {share}": {"pattern": "adaptive", "density": share} for share in (0.1, 0.2, 0.3)},
+        "warmup 0.5": {"pattern": "adaptive", "density": 0.2, "warmup_density": 0.5},
     }
     rows = defaultdict(list)
     for seed in range(seeds):
@@ -44,14 +46,14 @@ def main(seeds: int, folder: Path, **options: Any) -> None:
             lowest = min(map(min, report.recall.lowest)) if report.recall else float("nan")
             density = report.density if report.sparse_calls else 1.0
             rows[name].append((score.psnr, score.ssim, density, lowest, video.denoising_seconds))
-            print(f"{seed:>3} {name:<12}", *(f"{value:8.4f}" for value in rows[name][-1]), flush=True)
+            print(f"{seed:>3} {name:<14}", *(f"{value:8.4f}" for value in rows[name][-1]), flush=True)
 
-    print(f"\n{'':<12}{'PSNR':>8}{'SSIM':>8}{'density':>8}{'lowest':>8}{'seconds':>8}  PSNR over plain")
+    print(f"\n{'':<14}{'PSNR':>8}{'SSIM':>8}{'density':>8}{'lowest':>8}{'seconds':>8}  PSNR over plain")
     for name, results in rows.items():
         gains = [row[0] - plain[0] for row, plain in zip(results, rows["plain"], strict=True)]
         spread = statistics.stdev(gains) / seeds**0.5 if seeds > 1 and name != "dense" else float("nan")
         means = "".join(f"{statistics.fmean(column):8.3f}" for column in zip(*results, strict=True))
-        print(f"{name:<12}{means}  {statistics.fmean(gains):+.2f} +- {spread:.2f}, {sum(g > 0 for g in gains)} better")
+        print(f"{name:<14}{means}  {statistics.fmean(gains):+.2f} +- {spread:.2f}, {sum(g > 0 for g in gains)} better")
 
 
 if __name__ == "__main__":

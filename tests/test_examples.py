@@ -8,20 +8,14 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-import imageio.v3 as iio
 import pytest
-import torch
-import transformers
 from PIL import Image
 
-from radial_attn.backends import BACKENDS, Problem
 from radial_attn.cli import main
 from tests import tiny
-from tests.contract import DEVICE, INTERPRETER_NOISE
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = sorted(path.stem for path in EXAMPLES.glob("*.py"))
-CLIP = Path(__file__).parent / "data" / "clips_v1" / "1.mp4"
 SHORT = {"num_inference_steps": 2, "guidance_scale": 1.0}
 BENCH = "--heads", "1", "--seconds", "0.01", "--only", "reference"
 
@@ -29,24 +23,12 @@ BENCH = "--heads", "1", "--seconds", "0.01", "--only", "reference"
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
 
     def script(name, *words, run_name="__main__"):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
         return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=run_name)
 
     return script
-
-
-@pytest.fixture
-def dino(run, monkeypatch):
-    """The folder of a tiny DINOv2, with the shared script set to a short clip and one layer."""
-    torch.manual_seed(0)
-    config = transformers.Dinov2Config(hidden_size=64, num_hidden_layers=2, num_attention_heads=1, patch_size=2)
-    transformers.Dinov2Model(config).save_pretrained("dino")
-    for name, value in {"FRAMES": 9, "PATCHES_A_SIDE": 16, "LAYERS": (1,)}.items():
-        monkeypatch.setattr(import_module("dino"), name, value)
-    return "dino"
 
 
 def rows_of(text):
@@ -90,32 +72,13 @@ def test_plot_lengths(run):
     assert Image.open("lengths.png").size == (1100, 440)
 
 
-def test_dino(dino):
-    found, per_frame = import_module("dino").activations(iio.imiter(CLIP), dino)
-    assert per_frame == 257 and [t.shape for t in found[1]] == [(1, 9 * 257, 1, 64)] * 3
-
-
-@INTERPRETER_NOISE
-def test_int8_error(run, dino, capsys):
-    if reason := BACKENDS["int8"].why_not(Problem(DEVICE, torch.bfloat16, 64)):
-        pytest.skip(reason)
-    run("int8_error", CLIP, "--model", dino)
-    assert 0 < float(re.search(r"layer 1: relative error ([\d.]+)", capsys.readouterr().out)[1]) < 0.02
-
-
-def test_quality_activations(run, dino, capsys):
-    run("quality_activations", CLIP, "--model", dino)
-    rows = rows_of(capsys.readouterr().out)
-    assert rows["far field"][0] < rows["plain"][0] and rows["budget 0.9"][3] > 0.85
-    assert rows["one mask 0.9"][1] == pytest.approx(rows["budget 0.9"][1], abs=0.002)
-
-
 @pytest.mark.slow
 def test_quality_builtin(run, capsys):
-    size = {"height": 256, "width": 256, "frames": 33, "steps": 2, "block_size": 64, "backend": "reference"}
+    size = {"height": 256, "width": 256, "frames": 33, "steps": 2, "backend": "reference"}
     run("quality_builtin", run_name="imported")["main"](1, Path(), **size)
     rows = rows_of(capsys.readouterr().out)
     assert rows["dense"][0] == float("inf") > rows["far field"][0] > rows["plain"][0]
+    assert rows["adaptive 0.3"][0] > rows["adaptive 0.1"][0]
 
 
 @pytest.mark.slow

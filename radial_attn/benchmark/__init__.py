@@ -5,15 +5,12 @@ from typing import TYPE_CHECKING
 from radial_attn.imports import lazy_names
 
 if TYPE_CHECKING:
-    from radial_attn.benchmark.fidelity import Score, score_quality_settings
     from radial_attn.benchmark.quality import time_quality_settings, time_quality_settings_in_model
     from radial_attn.benchmark.timing import time_call
     from radial_attn.benchmark.video_metrics import Similarity, similarity
 
 __all__ = [
-    "Score",
     "Similarity",
-    "score_quality_settings",
     "similarity",
     "time_call",
     "time_quality_settings",
@@ -24,8 +21,6 @@ __getattr__ = lazy_names(
     {
         "time_quality_settings": "benchmark.quality.time_quality_settings",
         "time_quality_settings_in_model": "benchmark.quality.time_quality_settings_in_model",
-        "Score": "benchmark.fidelity.Score",
-        "score_quality_settings": "benchmark.fidelity.score_quality_settings",
         "time_call": "benchmark.timing.time_call",
         "Similarity": "benchmark.video_metrics.Similarity",
         "similarity": "benchmark.video_metrics.similarity",

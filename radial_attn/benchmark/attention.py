@@ -14,10 +14,15 @@ from radial_attn.backends.flashinfer import planned_wrapper
 from radial_attn.backends.machine import arch_of
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.timing import interleaved_medians
-from radial_attn.errors import BackendError, one_line
+from radial_attn.errors import BackendError, InputError, one_line
+from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
-from radial_attn.masks.radial_rule import radial_layout
+from radial_attn.masks.adaptive import AdaptiveSelector
+from radial_attn.ops.adaptive.arrangement import arrange, problem_of
+from radial_attn.ops.adaptive.attention import adaptive_attention
+from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import sparse_attention
+from radial_attn.runtime.settings import Settings
 
 Call = Callable[[], Tensor]
 
@@ -32,11 +37,21 @@ class Shape:
     head_dim: int = 128
     decay_factor: float | None = None
     block_size: int = 128
+    density: float | None = None
 
-    def layout(self) -> BlockLayout:
-        return radial_layout(
-            self.frames, self.tokens_per_frame, self.text_tokens, self.pattern, self.decay_factor, self.block_size
-        )
+    @property
+    def grid(self) -> TokenGrid:
+        return TokenGrid(self.frames, self.tokens_per_frame, self.text_tokens)
+
+    def blocks(self) -> BlockLayout | AdaptiveRule:
+        given = {name: getattr(self, name) for name in ("pattern", "decay_factor", "block_size", "density")}
+        settings = Settings(**given)
+        selector = settings.mask.prepare(self.grid, settings)
+        if isinstance(selector, AdaptiveSelector):
+            return selector.rule
+        if selector.layout is None or selector.layout.heads is not None:
+            raise InputError(f"bench cannot time the pattern {self.pattern!r}; choose wan, hunyuan or adaptive")
+        return selector.layout
 
 
 SHAPES = {
@@ -76,6 +91,7 @@ class ShapeResult:
     density: float
     timings: list[Timing]
     skipped: dict[str, str]  # contender -> why
+    choosing_ms: float | None = None  # all of adaptive attention but its last kernel
 
 
 def measure_shape(
@@ -88,9 +104,13 @@ def measure_shape(
     backward: bool = False,
 ) -> ShapeResult:
     """Dense attention always runs, as the baseline. With `backward`, each call also computes the gradients."""
-    layout = shape.layout()
+    blocks, tokens = shape.blocks(), shape.grid.tokens
+    if backward and isinstance(blocks, AdaptiveRule):
+        raise InputError("adaptive attention has no gradients; leave out --backward")
+    layout = blocks if isinstance(blocks, BlockLayout) else None
+    density = blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(tokens, tokens)
     generator = torch.Generator(device).manual_seed(0)
-    size = 1, layout.tokens, shape.heads, shape.head_dim
+    size = 1, tokens, shape.heads, shape.head_dim
     q, k, v = (
         torch.randn(size, generator=generator, device=device, dtype=dtype).requires_grad_(backward) for _ in range(3)
     )
@@ -98,7 +118,7 @@ def measure_shape(
     calls, checks, skipped = {}, {}, {}
     for contender in dict.fromkeys(("dense", *contenders)):
         try:
-            call = _prepare(contender, q, k, v, layout)
+            call = _prepare(contender, q, k, v, blocks)
             if out_grad is not None:
                 call = partial(_with_backward, call, (q, k, v), out_grad)
             if contender != "dense":
@@ -114,12 +134,24 @@ def measure_shape(
         del out
 
     times = interleaved_medians(calls, device, seconds)
-    dense_flops = (14 if backward else 4) * layout.tokens**2 * shape.heads * shape.head_dim
+    dense_flops = (14 if backward else 4) * tokens**2 * shape.heads * shape.head_dim
     timings = []
     for contender, ms in times.items():
-        flops = dense_flops * (1 if contender == "dense" else layout.density)
+        flops = dense_flops * (1 if contender == "dense" else density)
         timings.append(Timing(contender, ms, flops / ms / 1e9, times["dense"] / ms, *checks[contender]))
-    return ShapeResult(name, shape, backward, layout.density, timings, skipped)
+    choosing_ms = _choosing_ms(q, k, v, blocks, seconds) if isinstance(blocks, AdaptiveRule) else None
+    return ShapeResult(name, shape, backward, density, timings, skipped, choosing_ms)
+
+
+def _choosing_ms(q: Tensor, k: Tensor, v: Tensor, rule: AdaptiveRule, seconds: float) -> float:
+    backend = choose_backend("auto", problem_of(q))
+
+    def choose() -> None:
+        for _ in arrange(q, k, v, None, rule, q.shape[3] ** -0.5, backend):
+            pass
+
+    choose()
+    return interleaved_medians({"": choose}, q.device, seconds / 4)[""]
 
 
 def _with_backward(call: Call, inputs: Sequence[Tensor], out_grad: Tensor) -> Tensor:
@@ -138,9 +170,13 @@ def _with_extra_memory(call: Call, q: Tensor) -> tuple[Tensor, float | None]:
     return out, (torch.cuda.max_memory_allocated() - before - results * q.nbytes) / (3 * q.nbytes)
 
 
-def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:
+def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout | AdaptiveRule) -> Call:
     if contender == "dense":
-        return partial(_dense, q, k, v)
+        return partial(dense_attention, q, k, v)
+    if isinstance(layout, AdaptiveRule):
+        if contender not in BACKENDS:
+            raise BackendError("it has no adaptive attention")
+        return partial(adaptive_attention, q, k, v, **vars(layout), backend=contender)
     if contender == "flex":
         return _flex(q, k, v, layout)
     if contender in BACKENDS:
@@ -148,11 +184,13 @@ def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayou
     return _bare_flashinfer(q, k, v, layout, contender.removeprefix("flashinfer-"))
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
     """torch's fastest dense attention: cuDNN where it runs."""
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(order, set_priority=True):
-        out = torch.nn.functional.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=scale
+        )
     return out.transpose(1, 2)
 
 

@@ -1,85 +1,136 @@
-"""How close the far field and a recall budget come to dense attention, on given activations."""
+"""The fidelity benchmark: each method's error against dense attention, and its time, on real activations."""
 
-import bisect
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from radial_attn.backends import Problem, choose_backend
+from radial_attn.backends import BACKENDS, Problem, choose_backend
+from radial_attn.backends.machine import default_dtype
+from radial_attn.benchmark.attention import dense_attention
 from radial_attn.benchmark.timing import time_call
-from radial_attn.layout import BlockLayout
-from radial_attn.masks.ladder import radial_ladder
-from radial_attn.masks.radial_rule import PATTERNS, radial_layout
-from radial_attn.ops.attention import refined_attention, sparse_attention
-from radial_attn.ops.recall import sampled_recall, sparsest_meeting
+from radial_attn.benchmark.vjepa import Encoder, read_clip
+from radial_attn.errors import InputError
+from radial_attn.grid import TokenGrid
+from radial_attn.runtime import Runtime
+
+METHODS = ("dense", "int8", "radial", "far-field", "adaptive", "adaptive-int8", "sol", "spark")
+_DENSITIES, _THRESHOLDS, _BUDGET = (0.05, 0.1, 0.2, 0.3), (1.5, 1.0, 0.5), 0.9
+_GPU_HEAD_DIM = 128  # that of video diffusion models. Zeros fill the heads up to it, and change no result.
+_FIRST_LAYER, _LAYER_STEP = 2, 4
 
 
-class Score(NamedTuple):
-    """`error` is relative L2 against float32. `recall` is the lowest head's over all queries, or NaN with pools."""
+@dataclass(frozen=True)
+class Score:
+    """Means over the measured layers of all clips. `error` is relative L2 against dense attention."""
 
+    method: str
+    setting: str
+    density: float | None
     error: float
-    density: float
     ms: float
-    recall: float
 
 
-def score_quality_settings(
-    q: Tensor, k: Tensor, v: Tensor, tokens_per_frame: int, budgets: Sequence[float] = (0.7, 0.9)
-) -> dict[str, Score]:
-    """Score the plain mask, the far field and each budget against dense attention.
+@dataclass(frozen=True)
+class FidelityResult:
+    grid: TokenGrid
+    heads: int
+    layers: list[int]
+    scores: list[Score]
+    skipped: dict[str, str]  # method -> why
 
-    Beside a budget stands "one mask": the same for all heads at the budget's mean density, interpolated between the
-    rungs of the ladder on either side.
 
-    Args:
-        q: `[batch, tokens, heads, head_dim]`, whole frames with no text. `k` and `v` have the same shape.
-        tokens_per_frame: The tokens of one frame.
-        budgets: The values of `min_recall` to try.
+@dataclass
+class _Contender:
+    method: str
+    setting: str
+    attend: Callable[..., Tensor]  # takes q, k, v and `scale`
+    density: Callable[[], float | None]
+    cases: list[tuple[float, float]] = field(default_factory=list)
 
-    Raises:
-        InputError: The tensors do not fit each other, or do not hold whole frames.
+    def score(self) -> Score:
+        return Score(self.method, self.setting, self.density(), *map(statistics.fmean, zip(*self.cases, strict=True)))
 
-    Example:
-        >>> scores = score_quality_settings(*torch.randn(3, 1, 8 * 256, 1, 16), 256, budgets=())
-        >>> scores["far field"].error < scores["plain"].error
-        True
-    """
-    tokens, scale = q.shape[1], q.shape[3] ** -0.5
-    frames = tokens // tokens_per_frame
-    layout, ladder = (
-        radial_layout(frames, tokens_per_frame),
-        radial_ladder(frames, tokens_per_frame, 0, PATTERNS["wan"], 128),
-    )
-    backend = choose_backend("auto", Problem.of(q, layout))
-    dense, dense_lse = sparse_attention(q.float(), k.float(), v.float(), BlockLayout.full(tokens), return_lse=True)
 
-    def shared(layout: BlockLayout, far_field: bool = False) -> tuple[Tensor, Tensor, float]:
-        return *sparse_attention(q, k, v, layout, return_lse=True, far_field=far_field), layout.density
+def measure_fidelity(
+    videos: Sequence[Path],
+    model: str,
+    size: tuple[int, int, int],
+    methods: Sequence[str],
+    device: torch.device,
+    progress: Callable[[str], None],
+) -> FidelityResult:
+    """The model itself runs dense, so that every method gets the same inputs, from every fourth layer."""
+    clips, encoder = [read_clip(path, size) for path in videos], Encoder(model, size, device)
+    config = encoder.module.config
+    if not (layers := list(range(_FIRST_LAYER, config.num_hidden_layers, _LAYER_STEP))):
+        raise InputError(f"{model!r} has too few layers; give a model with more than {_FIRST_LAYER}")
+    dim = config.hidden_size // config.num_attention_heads
+    problem = Problem(device, default_dtype(device), max(dim, _GPU_HEAD_DIM) if device.type == "cuda" else dim)
+    skipped = {method: reason for method in methods if (reason := _why_not(method, problem))}
+    running = [method for method in METHODS if method == "dense" or (method in methods and method not in skipped)]
+    contenders = [one for method in running for one in _contenders(method, encoder.grid, problem)]
 
-    def budgeted(budget: float, far_field: bool) -> tuple[Tensor, Tensor, float]:
-        choice = sparsest_meeting(
-            sampled_recall(q, k, ladder.layout, (0, tokens), None, scale, backend.gpu_kernels), budget
+    def attend(name: str, layer: int, *tensors: Tensor) -> Tensor:
+        q, k, v = (F.pad(x.to(problem.dtype), (0, problem.head_dim - dim)).contiguous() for x in tensors)
+        dense = dense_attention(q, k, v, scale=dim**-0.5).float()
+        if layer in layers:
+            progress(f"{name}, layer {layer}")
+            for contender in contenders:
+                call = partial(contender.attend, q, k, v, scale=dim**-0.5)
+                error = float((call() - dense).norm() / dense.norm())  # this call also compiles and plans
+                contender.cases.append((error, time_call(call, device)))
+        return dense[..., :dim]
+
+    for path, clip in zip(videos, clips, strict=True):
+        encoder.run(clip, partial(attend, path.name))
+    scores = [contender.score() for contender in contenders]
+    return FidelityResult(encoder.grid, config.num_attention_heads, layers, scores, skipped)
+
+
+def _why_not(method: str, problem: Problem) -> str | None:
+    if method in ("sol", "spark"):
+        if find_spec("comfy_kitchen") is None:
+            return "it needs pip install comfy-kitchen"
+        import comfy_kitchen
+
+        fits = comfy_kitchen.sol_attn_is_available(problem.device, problem.head_dim)
+        return None if fits else "comfy-kitchen has no kernel for this device"
+    if method.endswith("int8"):
+        return BACKENDS["int8"].why_not(problem) if problem.device.type == "cuda" else "it needs a GPU"
+    return None
+
+
+def _contenders(method: str, grid: TokenGrid, problem: Problem) -> Iterator[_Contender]:
+    def ours(setting: str, **settings: Any) -> _Contender:
+        backend = "int8" if method.endswith("int8") else choose_backend("auto", problem).name  # a named one always runs
+        runtime = Runtime(dense_steps=0, dense_layers=0, backend=backend, **settings)
+        return _Contender(
+            method, setting, partial(runtime.attention, layer=0, grid=grid), lambda: runtime.report().density
         )
-        result = refined_attention(q, k, v, ladder.layout, None, scale, backend.name, far_field, choice)
-        return *result, statistics.fmean(ladder.densities[rung] for rung in choice.tolist())
 
-    def scored(call: partial[tuple[Tensor, Tensor, float]]) -> Score:
-        out, lse, density = call()
-        recall = float("nan") if call.keywords.get("far_field") else float((lse - dense_lse).exp().mean(-1).min())
-        return Score(float((out - dense).norm() / dense.norm()), density, time_call(call, q.device), recall)
+    def comfy(setting: str, density: float | None, **arguments: Any) -> _Contender:
+        from comfy_kitchen import sol_attn
 
-    scores = {"plain": scored(partial(shared, layout)), "far field": scored(partial(shared, layout, far_field=True))}
-    rungs = [BlockLayout.from_dense(mask, tokens) for mask in ladder.layout.to_dense()]
-    for budget in budgets:
-        scores[f"budget {budget}"] = alone = scored(partial(budgeted, budget, far_field=False))
-        scores[f"both {budget}"] = scored(partial(budgeted, budget, far_field=True))
-        above = min(bisect.bisect(ladder.densities, alone.density), len(rungs) - 1)
-        sides = slice(max(above - 1, 0), above + 1)
-        columns = zip(*(scored(partial(shared, rung)) for rung in rungs[sides]), strict=True)
-        between = (float(np.interp(alone.density, ladder.densities[sides], column)) for column in columns)
-        scores[f"one mask {budget}"] = Score(*between)
-    return scores
+        return _Contender(method, setting, partial(sol_attn, **arguments), lambda: density)
+
+    if method == "dense":
+        yield _Contender(method, "", dense_attention, lambda: 1.0)
+    elif method == "int8":
+        yield ours("dense", pattern="wan", density=1.0)
+    elif method in ("radial", "far-field"):
+        yield ours("wan", pattern="wan", far_field=method == "far-field")
+        yield ours(f"min_recall {_BUDGET}", pattern="wan", min_recall=_BUDGET, far_field=method == "far-field")
+    elif method == "sol":
+        yield from (comfy(f"tau {tau}", None, tau=tau) for tau in _THRESHOLDS)
+    elif method == "spark":
+        yield from (comfy(f"density {share}", share, topk_ratio=share, key_order_from=0) for share in _DENSITIES)
+    else:
+        yield from (ours(f"density {share}", pattern="adaptive", density=share) for share in _DENSITIES)

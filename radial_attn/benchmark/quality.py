@@ -18,8 +18,9 @@ from radial_attn.errors import InputError
 from radial_attn.families import named_preset
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.masks.ladder import radial_ladder
-from radial_attn.masks.radial_rule import PATTERNS
+from radial_attn.masks.radial_rule import PATTERNS, radial_layout
 from radial_attn.ops.attention import refined_attention, sparse_attention
+from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall, sparsest_meeting
 
 _QUEUED_ON_GPU = 4
@@ -45,7 +46,8 @@ def time_quality_settings(shape: str, backend: str = "auto", seconds: float = 5.
     if shape not in SHAPES:
         raise InputError(f"unknown shape {shape!r}; choose from {', '.join(SHAPES)}")
     size, device = SHAPES[shape], default_device()
-    layout, scale = size.layout(), size.head_dim**-0.5
+    layout = radial_layout(size.frames, size.tokens_per_frame, size.text_tokens, size.pattern)
+    scale = size.head_dim**-0.5
     ladder = radial_ladder(size.frames, size.tokens_per_frame, size.text_tokens, PATTERNS[size.pattern], 128)
     q, k, v = torch.randn(3, 1, layout.tokens, size.heads, size.head_dim, device=device, dtype=default_dtype(device))
     chosen = choose_backend(backend, Problem.of(q, layout))
@@ -57,6 +59,10 @@ def time_quality_settings(shape: str, backend: str = "auto", seconds: float = 5.
     def probe(masks: BlockLayout) -> Tensor:
         return sampled_recall(q, k, masks, (0, layout.tokens), None, scale, chosen.gpu_kernels)
 
+    def measure() -> None:
+        probe(layout)
+        DenseSample.of(q, k, v, (0, layout.tokens), None, scale, chosen.gpu_kernels).error(plain())
+
     def budget(far_field: bool) -> None:
         choice = sparsest_meeting(probe(ladder.layout), 0.9).fill_(rung)
         refined_attention(q, k, v, ladder.layout, None, scale, chosen.name, far_field, choice)
@@ -64,7 +70,7 @@ def time_quality_settings(shape: str, backend: str = "auto", seconds: float = 5.
     calls: dict[str, Callable[[], object]] = {
         "plain": plain,
         "far field": partial(plain, True),
-        "measure": lambda: (probe(layout), plain()),
+        "measure": measure,
         "budget": partial(budget, False),
         "both": partial(budget, True),
     }

@@ -1,5 +1,6 @@
 """Testing a backend on this machine, for `radial-attn doctor`."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,16 @@ from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.errors import one_line
+from radial_attn.kernels.adaptive.method import BLOCK
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.masks.radial_rule import radial_layout
+from radial_attn.ops.adaptive.arrangement import arrange
+from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import sparse_attention
 from radial_attn.ops.recall import sampled_recall
 
 _EXACT_LIMIT, _QUANTIZED_LIMIT = 0.005, 0.05
+_ADAPTIVE_LIMIT = 0.6  # against dense attention. Noise has no structure, and gives about 0.45.
 
 
 class Verdict(NamedTuple):
@@ -40,6 +45,8 @@ def check_on_this_machine(backend: Backend[Any], problem: Problem) -> Verdict:
             return Verdict(
                 True, "FAILED: its far field or recall is wrong; do without far_field, measure and min_recall"
             )
+        if Feature.ADAPTIVE in backend.features and backend.gpu_kernels and not _adapts(backend, q, k, v, 2 * limit):
+            return Verdict(True, "FAILED: its adaptive attention is wrong; do without that pattern")
     except Exception as failure:
         return Verdict(True, f"FAILED: {one_line(failure)}")
     return Verdict(False, f"ok, error {error:.1e} against float32")
@@ -52,3 +59,14 @@ def quality_agrees(backend: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockL
 
     pairs = zip(results(backend), results("reference"), strict=True)
     return all((got - want).norm() < limit * want.norm() for got, want in pairs)
+
+
+def _adapts(backend: Backend[Any], q: Tensor, k: Tensor, v: Tensor, limit: float) -> bool:
+    """Whether it agrees with plain torch on the blocks that it chose, and is no further from dense than they allow."""
+    q, k, v = (x[:, : 4 * BLOCK + 77, :1] for x in (q, k, v))
+    got, want, scale = torch.zeros_like(q), torch.ones_like(q), q.shape[3] ** -0.5
+    for part in arrange(q, k, v, None, AdaptiveRule(0.5, trailing=77), scale, backend):
+        part.attend(backend, scale, got)
+        replace(part, tiles=None).attend(BACKENDS["reference"], scale, want)
+    agrees = (got.float() - want).norm() < limit * want.float().norm()
+    return bool(agrees) and relative_error(got, q, k, v, None) < _ADAPTIVE_LIMIT

@@ -11,6 +11,7 @@ from radial_attn import __version__
 from radial_attn.cli.bench import bench
 from radial_attn.cli.console import say, showing_progress
 from radial_attn.cli.doctor import doctor
+from radial_attn.cli.fidelity import fidelity
 from radial_attn.cli.finetune import finetune
 from radial_attn.cli.flags import GroupedCommand
 from radial_attn.cli.generate import compare, generate
@@ -26,6 +27,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     finetune: "clips --model wan2.1-1.3b --frames 161 --output long",
     mask: "--model hunyuan --query 400,240,40",
     bench: "--shape wan-480p",
+    fidelity: "--video clip.mp4 --only radial --only adaptive",
     doctor: "",
 }
 for command, example in _EXAMPLES.items():

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from radial_attn.cli.console import say
-from radial_attn.cli.flags import DEVICE, MASK, Flags, flag, with_flags
+from radial_attn.cli.console import say, table
+from radial_attn.cli.flags import DENSITY, DEVICE, MASK, Flags, chosen_rows, flag, parse_size, with_flags
 from radial_attn.errors import InputError, positive_number, whole_number
 from radial_attn.families import named_preset
 from radial_attn.generation.options import Dtype
@@ -27,7 +27,8 @@ _GPU_SHAPES = ("hunyuan", "wan", "wan-480p", "wan-720p", "hunyuan-720p")
 _SHAPE_CHANGES: Flags = {
     "heads": flag(int | None, "Replace the shape's number of heads."),
     **MASK,
-    "pattern": flag(str | None, "Replace the shape's mask.", metavar="wan|hunyuan"),
+    **DENSITY,
+    "pattern": flag(str | None, "Replace the shape's mask.", metavar="wan|hunyuan|adaptive"),
 }
 _FLAGS: dict[str, Flags] = {
     "One attention call": {
@@ -82,8 +83,8 @@ def bench(
 
     results: list[dict[str, Any]] = []
 
-    def record(result: ShapeResult | ModelResult, table: str) -> None:
-        typer.echo(f"\n{table}" if results else f"{heading}\n\n{table}")
+    def record(result: ShapeResult | ModelResult, text: str) -> None:
+        typer.echo(f"\n{text}" if results else f"{heading}\n\n{text}")
         results.append(asdict(result))
         if json_file is not None:  # after each table, so that an interrupted run keeps what it measured
             kind = "attention" if model is None else "denoising"
@@ -98,18 +99,11 @@ def bench(
         return
     if size is not None:
         raise InputError("--size goes with --model; for attention alone, use --shape")
-    contenders = _chosen(only, CONTENDERS) if only else default_contenders(device)
+    contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device)
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
         result = measure_shape(name, one, contenders, device, precision, seconds, backward)
         record(result, _shape_table(result))
-
-
-def _chosen(only: Sequence[str] | None, known: Collection[str]) -> list[str]:
-    for name in only or ():
-        if name not in known:
-            raise InputError(f"unknown row {name!r} for --only; choose from {', '.join(known)}")
-    return list(only or known)
 
 
 def _shape(name: str, changes: dict[str, Any]) -> Shape:
@@ -128,7 +122,7 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
             ) from None
     shape = replace(shape, **changes)
     whole_number("--heads", shape.heads)
-    shape.layout()  # refuses a bad one before any is timed
+    shape.blocks()  # refuses a bad one before any is timed
     return shape
 
 
@@ -137,12 +131,9 @@ def _measure_model(
 ) -> ModelResult:
     from radial_attn.benchmark.denoising import VARIANTS, measure_model
 
-    preset, variants = named_preset(name), _chosen(only, VARIANTS)
+    preset, variants = named_preset(name), chosen_rows(only, VARIANTS)
     if size is not None:
-        try:
-            height, width, frames = map(int, size.split("x"))
-        except ValueError:
-            raise InputError(f"--size takes HEIGHTxWIDTHxFRAMES, such as 768x1280x69, not {size!r}") from None
+        height, width, frames = parse_size(size)
         preset = replace(preset, height=height, width=width, frames=frames)
     preset.grid()
     if device.type != "cuda":
@@ -168,7 +159,14 @@ def _shape_table(result: ShapeResult) -> str:
         )
         for t in result.timings
     ]
-    return _table(title, [("", "ms", "TFLOP/s", "speed-up", "error", "extra memory"), *rows], result.skipped)
+    lines = table(title, [("", "ms", "TFLOP/s", "speed-up", "error", "extra memory"), *rows], result.skipped)
+    if result.choosing_ms is None:
+        return lines
+    return (
+        f"{lines}\n  Ordering, choosing and summarising take {result.choosing_ms:.2f} ms of that, or "
+        f"{result.choosing_ms / result.timings[0].ms:.1%} of a dense call.\n"
+        "  This error is against dense attention, on noise. `radial-attn fidelity` measures it on real activations."
+    )
 
 
 def _model_table(result: ModelResult) -> str:
@@ -190,13 +188,8 @@ def _model_table(result: ModelResult) -> str:
         )
         for run in result.runs
     ]
-    return _table(title, [header, *rows], result.skipped)
+    return table(title, [header, *rows], result.skipped)
 
 
 def _or(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
-
-
-def _table(title: str, rows: Sequence[Sequence[str]], skipped: dict[str, str]) -> str:
-    lines = [f"  {row[0]:<16}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in rows]
-    return "\n".join([title, *lines, *(f"  {name:<16}not run: {reason}" for name, reason in skipped.items())])

@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 
@@ -34,3 +34,8 @@ class _Handler(logging.Handler):
 
 def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
     say(f"warning: {str(message).removeprefix('radial_attn: ')}")
+
+
+def table(title: str, rows: Sequence[Sequence[str]], skipped: Mapping[str, str]) -> str:
+    lines = [f"  {row[0]:<16}" + "".join(f" {cell:>14}" for cell in row[1:]) for row in rows]
+    return "\n".join([title, *lines, *(f"  {name:<16}not run: {reason}" for name, reason in skipped.items())])

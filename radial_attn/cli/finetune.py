@@ -37,7 +37,13 @@ _FLAGS: dict[str, Flags] = {
         "held_out": flag(int | None, "The clips that only measure the loss: by default a tenth, from 1 to 4."),
         "save_every": flag(int, "The number of steps between checkpoints."),
     },
-    "Attention": {**MASK, **KERNELS},
+    "Attention": {
+        **MASK,
+        "pattern": flag(
+            str, "The mask: radial is the model's own, and dense is none.", metavar="radial|dense|wan|hunyuan"
+        ),
+        **KERNELS,
+    },
     "Device and memory": {
         **DEVICE,
         "gradient_checkpointing": flag(bool, "Save memory by running each block twice."),

@@ -4,7 +4,7 @@ A flag's name is the keyword of the function that its command calls. Spellings w
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 from textwrap import fill, indent
 from typing import Annotated, Any, get_args
@@ -12,6 +12,7 @@ from typing import Annotated, Any, get_args
 from typer import Option
 from typer.core import TyperCommand
 
+from radial_attn.errors import InputError, whole_number
 from radial_attn.families import PRESETS
 from radial_attn.generation.options import Dtype
 
@@ -69,6 +70,33 @@ DEVICE: Flags = {
         bool | None, "Run the VAE in tiles. By default it does where the model needs that.", "--tile-vae/--no-tile-vae"
     ),
 }
+
+
+def parse_size(size: str) -> tuple[int, int, int]:
+    try:
+        height, width, frames = map(int, size.split("x"))
+    except ValueError:
+        raise InputError(f"--size takes HEIGHTxWIDTHxFRAMES, such as 768x1280x69, not {size!r}") from None
+    return (
+        whole_number("--size's height", height),
+        whole_number("--size's width", width),
+        whole_number("--size's frames", frames),
+    )
+
+
+def parse_pixel(query: str) -> tuple[int, int, int]:
+    try:
+        x, y, frame = map(int, query.split(","))
+    except ValueError:
+        raise InputError(f"--query takes three whole numbers, X,Y,FRAME, such as 400,240,40, not {query!r}") from None
+    return x, y, frame
+
+
+def chosen_rows(only: Sequence[str] | None, known: Collection[str]) -> list[str]:
+    for name in only or ():
+        if name not in known:
+            raise InputError(f"unknown row {name!r} for --only; choose from {', '.join(known)}")
+    return list(only or known)
 
 
 class GroupedCommand(TyperCommand):

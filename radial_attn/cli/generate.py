@@ -8,7 +8,7 @@ import typer
 
 from radial_attn import demo, generation
 from radial_attn.cli.console import say
-from radial_attn.cli.flags import DENSITY, DEVICE, KERNELS, MASK, MODEL, SIZE, Flags, flag, with_flags
+from radial_attn.cli.flags import DENSITY, DEVICE, KERNELS, MASK, MODEL, SIZE, Flags, flag, parse_pixel, with_flags
 from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.options import Offload, Options
 
@@ -82,6 +82,11 @@ _FLAGS: dict[str, Flags] = {
         "min_recall": flag(float | None, "Give each head the sparsest mask that keeps this share of its attention."),
         "calibration": flag(Path | None, "Follow this file for --min-recall, in place of measuring."),
         "save_calibration": flag(Path | None, "Save what --min-recall measures to this file."),
+        "query": flag(
+            str | None,
+            "With --pattern adaptive, draw what this pixel attends to exactly, as NAME-query.png beside the video.",
+            metavar="X,Y,FRAME",
+        ),
     },
     "Device and memory": {
         **DEVICE,
@@ -97,7 +102,7 @@ _DEFAULTS = {
     "pattern": "radial",
     "backend": "auto",
 }
-_NOT_IN_COMPARE = ("prompt_file", "measure", "use_sequence_parallel", "ulysses_degree")
+_NOT_IN_COMPARE = ("prompt_file", "measure", "query", "use_sequence_parallel", "ulysses_degree")
 _COMPARE_FLAGS = {
     heading: {name: kind for name, kind in flags.items() if name not in _NOT_IN_COMPARE}
     for heading, flags in _FLAGS.items()
@@ -165,6 +170,8 @@ def _print_video(video: "generation.GeneratedVideo") -> None:
         f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames, seed {video.seed}\n"
         f"Denoising took {video.denoising_seconds:.1f} s, of {video.total_seconds:.1f} s in all"
     )
+    if video.query_picture is not None:
+        typer.echo(f"Wrote {typer.format_filename(video.query_picture)}")
 
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
@@ -176,6 +183,8 @@ def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
         options["backend"] = "sage"
     if options.pop("use_model_offload") and options["offload"] is Offload.none:
         options["offload"] = Offload.model
+    if options.get("query") is not None:
+        options["query"] = parse_pixel(options["query"])
     for name in ("dense_steps", "dense_last_steps"):
         options[name] = _count_or_fraction(f"--{name.replace('_', '-')}", options[name])
     return options

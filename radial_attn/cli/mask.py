@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from radial_attn.cli.flags import DENSITY, MASK, SIZE, Flags, flag, with_flags
+from radial_attn.cli.flags import DENSITY, MASK, SIZE, Flags, flag, parse_pixel, with_flags
 from radial_attn.errors import InputError
 
 _FLAGS: dict[str, Flags] = {
@@ -28,7 +28,7 @@ _FLAGS: dict[str, Flags] = {
 @with_flags(_FLAGS, {"model": "wan2.1-1.3b", "block_size": 128, "output": Path("mask.png")})
 def mask(model: str, query: str | None, output: Path, save: Path | None, **flags: Any) -> None:
     """Draw the radial mask for a video size or for token counts."""
-    from radial_attn.plotting.mask_picture import draw_radial_mask
+    from radial_attn.generation.mask_picture import draw_radial_mask
     from radial_attn.runtime import Settings
 
     settings = Settings(**{name: flags[name] for name in _FLAGS["Mask"]})
@@ -40,15 +40,7 @@ def mask(model: str, query: str | None, output: Path, save: Path | None, **flags
         raise InputError("--latent-frames and --tokens-per-frame go together; give both")
     if None not in counts and (*size, query) != (None,) * 4:
         raise InputError("token counts replace --height, --width and --frames, which --query needs; give one kind")
-    pixel, given = None if query is None else _pixel(query), None if None in counts else counts
+    pixel, given = None if query is None else parse_pixel(query), None if None in counts else counts
     typer.echo(draw_radial_mask(model, settings, output, save, size, given, flags["text_tokens"], pixel))
     for path in filter(None, (output, save)):
         typer.echo(f"Wrote {path}")
-
-
-def _pixel(query: str) -> tuple[int, int, int]:
-    try:
-        x, y, frame = map(int, query.split(","))
-    except ValueError:
-        raise InputError(f"--query takes three whole numbers, X,Y,FRAME, such as 400,240,40, not {query!r}") from None
-    return x, y, frame

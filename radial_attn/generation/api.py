@@ -18,6 +18,7 @@ from radial_attn.generation.failures import explain
 from radial_attn.generation.job import Job, make_job
 from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.options import Options, of_type
+from radial_attn.generation.pixel_watch import PixelWatch
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.render import render
 from radial_attn.io.files import check_no_overlap, check_writable
@@ -38,6 +39,7 @@ class GeneratedVideo:
         report: What its attention calls did.
         denoising_seconds: From the transformer's first call to the end of its last, with any compiling.
         total_seconds: With encoding, decoding and export too, and for a single video the loading.
+        query_picture: The picture that `query` asked for, unless no call ran sparse.
     """
 
     frames: np.ndarray
@@ -48,6 +50,7 @@ class GeneratedVideo:
     report: Report
     denoising_seconds: float
     total_seconds: float
+    query_picture: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -82,11 +85,18 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
     """
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
     text, job, path = checked_prompt(prompt, given), make_job(given, ranks), given.output or Path("output.mp4")
+    watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
+    picture = path.parent / f"{path.stem}-query.png"
     if ranks.leads:
-        check_outputs(given, job, {"--output": path})
+        check_outputs(given, job, {"--output": path, **({"--output for --query": picture} if watch else {})})
     with ranks.joined():
-        loaded = _Loaded.of(job, ranks)
+        loaded = _Loaded.of(job, ranks, watch)
         video = loaded.make(text, given.seed, path, started)
+        if watch is not None and video is not None:
+            if watch.draw(video.frames, picture):
+                video = replace(video, query_picture=picture)
+            else:
+                logger.warning("no call ran sparse, so there is no picture for --query")
         if given.save_calibration is not None:
             loaded.handle.save_calibration(given.save_calibration)
     return video
@@ -116,6 +126,8 @@ def generate_batch(
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
     if given.save_calibration is not None:
         raise InputError("--save-calibration saves one video's measurements; give --prompt, not --prompt-file")
+    if given.query is not None:
+        raise InputError("--query draws on one video; give --prompt, not --prompt-file")
     prompts, job, folder = read_prompts(Path(prompt_file)), make_job(given, ranks), given.output or Path("videos")
     if ranks.leads:
         _make_folder(folder)
@@ -161,12 +173,12 @@ class _Loaded:
     handle: Handle
 
     @classmethod
-    def of(cls, job: Job, ranks: Ranks) -> "_Loaded":
+    def of(cls, job: Job, ranks: Ranks, watch: PixelWatch | None = None) -> "_Loaded":
         if ranks.leads:
             logger.info("Loading %s", job.summary())
         pipe = load_pipeline(job)
         pipe.set_progress_bar_config(desc="Denoising", unit="step", disable=not ranks.leads)
-        handle = apply(pipe, **vars(job.settings))
+        handle = apply(pipe, **{**vars(job.settings), "pattern": watch or job.settings.pattern})
         return cls(job, ranks, pipe, parallelize(pipe) if ranks.count > 1 else handle)
 
     def make(self, prompt: str, seed: int, path: Path, started: float) -> GeneratedVideo | None:
@@ -176,6 +188,7 @@ class _Loaded:
             return None
         write_video(result.frames, path, job.fps)
         report, seconds = replace(self.handle.report(), model=job.checkpoint.preset.name), time.perf_counter() - started
+        report = replace(report, settings=replace(report.settings, pattern=job.settings.pattern))  # not a `PixelWatch`
         return GeneratedVideo(result.frames, path, prompt, seed, job.fps, report, result.denoising_seconds, seconds)
 
 

@@ -62,6 +62,8 @@ def compare(prompt: str | None = None, **options: Any) -> Comparison:
     ranks, given = Ranks.from_environment(), Options.of(**{**options, "measure": True})
     if ranks.count > 1:
         raise InputError("compare runs in one process; start it without torchrun")
+    if given.query is not None:
+        raise InputError("compare draws no --query; use generate")
     if given.settings.get("pattern") == "dense":
         raise InputError("compare makes the dense video itself; leave out --pattern dense")
     prompt, job, video_path = checked_prompt(prompt, given), make_job(given, ranks), given.output or Path("compare.mp4")

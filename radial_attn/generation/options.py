@@ -60,6 +60,7 @@ class Options:
     lora_2_name: tuple[str, ...] = ()
     lora_2_scale: tuple[float, ...] = ()
     save_calibration: Path | None = None
+    query: tuple[int, int, int] | None = None
     device: str | None = None
     dtype: Dtype | None = None
     offload: Offload = Offload.none
@@ -104,6 +105,10 @@ def converted(name: str, value: Any) -> Any:
         return Path(of_type(name, value, str | os.PathLike, "a path"))
     if name in ("tile_vae", "gradient_checkpointing", "deterministic"):
         return true_or_false(name, value)
+    if name == "query":
+        if not isinstance(value, list | tuple) or len(value) != 3:
+            raise InputError(f"query must be a pixel's x, y and frame, not {value!r}")
+        return tuple(whole_number("each part of --query", part, minimum=0) for part in value)
     if name == "negative_prompt":
         return of_type(name, value, str, "one string")
     if name in ("dtype", "offload"):

@@ -5,6 +5,7 @@ import warnings
 
 from radial_attn.errors import InputError, whole_number
 from radial_attn.families import Preset
+from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.layout.block_layout import check_tokens
 from radial_attn.masks.calibration import Calibration
 from radial_attn.masks.radial import RadialMask
@@ -59,3 +60,18 @@ def check_size(height: int, width: int, frames: int, preset: Preset, settings: S
 
 def _has_one_size(preset: Preset) -> bool:
     return bool(preset.config.get("use_learned_positional_embeddings"))
+
+
+def token_of(query: tuple[int, int, int], preset: Preset, grid: TokenGrid) -> tuple[int, int, int]:
+    """The latent frame, row and column of the token that holds a pixel."""
+    x, y, frame = query
+    if not (0 <= x < preset.width and 0 <= y < preset.height and 0 <= frame < preset.frames):
+        raise InputError(
+            f"--query {x},{y},{frame} lies outside the video; X, Y and FRAME run from 0 to "
+            f"{preset.width - 1}, {preset.height - 1} and {preset.frames - 1}"
+        )
+    # Counted from the end, because the first latent frame holds one frame of video and the others hold several.
+    stride = preset.vae_stride[0]
+    from_end = (preset.frames - 1) // stride - ceil_div(frame, stride)
+    latent = grid.frames - 1 - from_end // (preset.config.get("patch_size_t") or 1)
+    return latent, y // preset.size_step, x // preset.size_step

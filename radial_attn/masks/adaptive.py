@@ -25,7 +25,7 @@ class AdaptiveMask(Mask):
             raise InputError(f"block_size={settings.block_size} does not apply to the pattern 'adaptive'; use {BLOCK}")
         check_backend(settings.backend, Feature.ADAPTIVE)
 
-    def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
+    def prepare(self, grid: TokenGrid, settings: MaskSettings) -> "AdaptiveSelector":
         rule = AdaptiveRule(settings.density or DEFAULT_DENSITY, grid.video_start, grid.tokens - grid.video_end)
         return AdaptiveSelector(rule, grid.tokens)
 

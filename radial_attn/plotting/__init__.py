@@ -1,1 +1,1 @@
-"""Pictures of masks."""
+"""Pictures of masks and of measurements."""

@@ -1,8 +1,10 @@
 """Pictures of a layout: the block mask, and what one token sees of each frame."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -16,6 +18,7 @@ from radial_attn.layout import BlockLayout
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 _SKIPPED, _KEPT, _ACCENT = "#eef1f5", "#1f5fa8", "#e8590c"
 _SHADES = LinearSegmentedColormap.from_list("kept", [_SKIPPED, _KEPT])
+_TINT = LinearSegmentedColormap.from_list("exact", ["#0060ff00", "#0090ff90", "#ffe000d0"])
 _MAX_CELLS = 1024
 _MAX_PANELS = 40
 _PANELS_A_ROW = 7
@@ -90,13 +93,8 @@ def draw_query(seen: np.ndarray, query: tuple[int, int, int], title: str) -> Fig
     frames, rows, columns = seen.shape
     frame, row, column = query
     shown = _frames_to_show(frames, frame)
-    across = min(len(shown), _PANELS_A_ROW)
-    down = ceil_div(len(shown), across)
-    panel_height = min(max(1.7 * rows / columns, 0.3), 3.4) + 0.3
-    figure = Figure(figsize=(max(1.8 * across, 8), panel_height * down + 1.1), layout="constrained")
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    for place, index in enumerate(shown, 1):
-        axes = figure.add_subplot(down, across, place, xticks=[], yticks=[])
+    figure, panels = _strip(len(shown), rows / columns, title)
+    for axes, index in zip(panels, shown, strict=True):
         axes.imshow(seen[index], cmap=_SHADES, vmin=0, vmax=1, interpolation="nearest")
         own = index == frame
         axes.set_title(f"{index}: {seen[index].mean():.0%}", fontsize=9, color=_ACCENT if own else "black")
@@ -104,6 +102,34 @@ def draw_query(seen: np.ndarray, query: tuple[int, int, int], title: str) -> Fig
     left_out = f" ({len(shown)} of {frames} are drawn)" if len(shown) < frames else ""
     figure.supxlabel(f"latent frame{left_out}: the share of it that is seen, in blue", fontsize=9)
     return figure
+
+
+def draw_over_frames(
+    video: np.ndarray, shares: Mapping[int, np.ndarray], pixel: tuple[int, int, int], title: str
+) -> Figure:
+    """Frames of `video`, each tinted by its `shares`, `[rows, columns]`: how often `pixel` saw a token exactly."""
+    (x, y, own), numbers, (_, height, width, _) = pixel, sorted(shares), video.shape
+    shown = [numbers[index] for index in _frames_to_show(len(numbers), numbers.index(own))]
+    figure, panels = _strip(len(shown), height / width, title)
+    extent = -0.5, width - 0.5, height - 0.5, -0.5
+    for axes, frame in zip(panels, shown, strict=True):
+        axes.imshow(video[frame].mean(2), cmap="gray", vmin=0, vmax=255)
+        tint = axes.imshow(shares[frame], cmap=_TINT, vmin=0, vmax=1, extent=extent, interpolation="nearest")
+        axes.set_title(f"frame {frame}", fontsize=9, color=_ACCENT if frame == own else "black")
+        if frame == own:
+            axes.plot(x, y, "o", color=_ACCENT, markeredgecolor="white")
+    label = "the share of heads, layers and sparse steps in which a token was exact; elsewhere it was summarised"
+    figure.colorbar(tint, ax=panels, location="bottom", shrink=0.5, aspect=50, fraction=0.04, pad=0.02, label=label)
+    return figure
+
+
+def _strip(count: int, aspect: float, title: str) -> tuple[Figure, list[Axes]]:
+    across = min(count, _PANELS_A_ROW)
+    down = ceil_div(count, across)
+    panel_height = min(max(1.7 * aspect, 0.3), 3.4) + 0.3
+    figure = Figure(figsize=(max(1.8 * across, 8), panel_height * down + 1.1), layout="constrained")
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    return figure, [figure.add_subplot(down, across, place + 1, xticks=[], yticks=[]) for place in range(count)]
 
 
 def _frames_to_show(frames: int, own: int) -> list[int]:

@@ -57,6 +57,13 @@ class Arrangement:
         kept = self.pools.log_counts[0, :, rows, :: BLOCK // RUN].isneginf()
         return F.pad(kept, (0, columns - kept.shape[2]), value=True)
 
+    def exact_keys(self, query: int) -> Tensor:
+        """Boolean `[heads, keys]`: those that this query attends to exactly. Both are numbered in their old order."""
+        heads, keys = torch.arange(len(self.q_order), device=self.q.device), self.k.shape[1]
+        rows = (self.q_order[:, : self.q.shape[1]] == query).int().argmax(1) // BLOCK
+        by_place = self.kept(rows)[heads, heads].repeat_interleave(BLOCK, 1)[:, :keys]
+        return torch.zeros_like(by_place).scatter_(1, self.k_order[:, :keys].long(), by_place)
+
     def attend(self, backend: Backend[Any], scale: float, out: Tensor) -> None:
         """Write these heads' part of the whole batch's `out`."""
         q, k, v, out = self.q, self.k, self.v, out[self.item : self.item + 1, :, self.heads]

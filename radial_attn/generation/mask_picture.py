@@ -5,10 +5,8 @@ from pathlib import Path
 
 from radial_attn.errors import InputError, whole_number
 from radial_attn.families import PRESETS
-from radial_attn.families.preset import Preset
 from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.sizes import whole_latent_frames
-from radial_attn.grid import TokenGrid, ceil_div
+from radial_attn.generation.sizes import token_of, whole_latent_frames
 from radial_attn.io.files import check_no_overlap, check_writable
 from radial_attn.plotting import figures
 from radial_attn.runtime.settings import Settings
@@ -38,6 +36,8 @@ def draw_radial_mask(
     check_no_overlap({"--output": output, "--save": save}, checkpoint.files() if checkpoint else ())
     preset = checkpoint.preset if checkpoint else PRESETS[model]
     settings = settings.filled_from(preset.settings)
+    if settings.pattern == "adaptive":
+        raise InputError("adaptive blocks depend on the video; draw them with generate --pattern adaptive --query")
 
     if counts is None:
         own = preset.height, preset.width, preset.frames
@@ -49,7 +49,7 @@ def draw_radial_mask(
         grid, heading = replace(preset.grid(), frames=frames, tokens_per_frame=frame, columns=None), ""
     if text_tokens is not None:
         grid = replace(grid, text_tokens=whole_number("--text-tokens", text_tokens, minimum=0))
-    place = None if query is None else _token_of(query, preset, grid)
+    place = None if query is None else token_of(query, preset, grid)
 
     if (layout := settings.mask.prepare(grid, settings).layout) is None or layout.heads is not None:
         raise InputError(f"the pattern {settings.pattern!r} has no one layout for all heads, so it cannot be drawn")
@@ -68,18 +68,3 @@ def draw_radial_mask(
     if save is not None:
         layout.save(save)
     return f"{heading}\n{detail}"
-
-
-def _token_of(query: tuple[int, int, int], preset: Preset, grid: TokenGrid) -> tuple[int, int, int]:
-    """The latent frame, row and column of the token that holds a pixel."""
-    x, y, frame = query
-    if not (0 <= x < preset.width and 0 <= y < preset.height and 0 <= frame < preset.frames):
-        raise InputError(
-            f"--query {x},{y},{frame} lies outside the video; X, Y and FRAME run from 0 to "
-            f"{preset.width - 1}, {preset.height - 1} and {preset.frames - 1}"
-        )
-    # Counted from the end, because the first latent frame holds one frame of video and the others hold several.
-    stride = preset.vae_stride[0]
-    from_end = (preset.frames - 1) // stride - ceil_div(frame, stride)
-    latent = grid.frames - 1 - from_end // (preset.config.get("patch_size_t") or 1)
-    return latent, y // preset.size_step, x // preset.size_step

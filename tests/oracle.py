@@ -81,3 +81,27 @@ def far_field(q, k, v, layout, seeds, kv_lengths=None, scale=None):
             outs.append((scores.softmax(1) * near) @ value + (scores.softmax(1) * ~near) @ mean_value)
             lses.append(scores.logsumexp(1))
     return torch.stack(outs).unflatten(0, (len(q), -1)).transpose(1, 2), torch.stack(lses).unflatten(0, (len(q), -1))
+
+
+def arranged(parts, q, k, v, scale):
+    """In float64: exact on each arrangement's kept blocks, with its summaries and their slope for the rest."""
+    out, group = torch.full_like(q, math.nan, dtype=torch.float64), q.shape[2] // k.shape[2]
+    for part in parts:
+        dim, length, pools = q.shape[3], int(part.length), part.pools
+        for own, head in enumerate(range(q.shape[2])[part.heads]):
+            q_order, k_order = part.q_order[own, : q.shape[1]].long(), part.k_order[own, :length].long()
+            assert sorted(q_order.tolist()) == list(range(q.shape[1]))
+            assert sorted(k_order.tolist()) == list(range(length))
+            query, row = q[part.item, q_order, head].double(), torch.arange(q.shape[1], device=q.device) // 128
+            key, value = (t[part.item, k_order, head // group].double() for t in (k, v))
+            kept = part.kept()[own, row].repeat_interleave(128, 1)[:, :length]
+            near = (query @ key.T * scale).masked_fill(~kept, -math.inf)
+            far = query @ pools.k[0, :, own].double().T * scale + pools.log_counts[0, own, row] * math.log(2)
+            near, far = torch.cat([near, far], 1).softmax(1).split([length, far.shape[1]], 1)
+            result = near @ value + far @ pools.v[0, :, own].double()
+            if pools.slope is not None:
+                matrix, offset, size = (t[own].double() for t in pools.slope)
+                moved = query @ matrix[:dim, :dim] - offset[:dim]
+                result += far.sum(1, keepdim=True) * size * moved / (1 + moved.square().sum(1, keepdim=True)).sqrt()
+            out[part.item, q_order, head] = result
+    return out

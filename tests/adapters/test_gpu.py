@@ -142,3 +142,21 @@ def test_a_budget_with_the_far_field(name, compiled):
     assert distance(forward(model, text=(3, 20)), dense) < distance(sparse, dense)
     assert min(map(min, handle.report().recall.lowest)) >= 0.7 and not counters["graph_break"]
     assert bool(counters["stats"]["unique_graphs"]) == compiled
+
+
+@pytest.mark.parametrize("how", ["blocks", "reduce-overhead"])
+def test_the_adaptive_pattern_under_inductor_and_cuda_graphs(how):
+    torch.compiler.reset()
+    counters.clear()
+    pipe = tiny.hunyuan(attention_head_dim=128).to(DEVICE)
+    pipe.transformer, *_ = prepared("hunyuan")
+    settings = {"pattern": "adaptive", "backend": fastest(), "dense_steps": 1, "dense_layers": 0, "warmup_density": 0.5}
+    with radial_attn.apply(pipe, measure=True, **settings) as eager:
+        want = generate(pipe, steps=4)
+    handle = radial_attn.apply(pipe, measure=True, compile=how == "blocks", **settings)
+    if how != "blocks":
+        pipe.transformer = torch.compile(pipe.transformer, mode=how, fullgraph=True, dynamic=False)
+    assert distance(generate(pipe, steps=4), want) < 0.05
+    assert handle.report().error.mean == pytest.approx(eager.report().error.mean, rel=0.25)
+    assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
+    assert how == "blocks" or get_manager(0, create_if_none_exists=False).graph_counter

@@ -35,6 +35,14 @@ def test_the_table_and_the_json_agree(tmp_path, capsys, flags, products):
     assert f"not run: {result['skipped']['sage']}" in text
 
 
+def test_the_adaptive_pattern(tmp_path, capsys):
+    flags = "--shape 4x256+30 --heads 1 --pattern adaptive --density 0.25 --seconds 0.01 --only reference --only flex"
+    assert main(["bench", *flags.split(), "--json", str(tmp_path / "bench.json")]) == 0
+    (result,), text = json.loads((tmp_path / "bench.json").read_text())["results"], capsys.readouterr().out
+    assert result["density"] == pytest.approx(1 - 8 * 6 / 81) and result["skipped"].keys() == {"flex"}
+    assert 0.1 < result["timings"][1]["error"] < 1 and f"summarising take {result['choosing_ms']:.2f} ms" in text
+
+
 def test_the_error_notices_a_wrong_mask():
     layout = radial_layout(12, 128, pattern="hunyuan")
     q, k, v = torch.randn(3, 1, layout.tokens, 3, 8, generator=torch.Generator().manual_seed(0))
@@ -49,6 +57,8 @@ def test_the_error_notices_a_wrong_mask():
         ("--shape huge", "unknown shape"),
         ("--shape 0x5", "frames must be"),
         ("--shape 9000x9000", "over the limit"),
+        ("--pattern adaptive --backward", "no gradients"),
+        ("--pattern adaptive --decay-factor 1", "decay_factor"),
         ("--heads 0", "--heads"),
         ("--seconds nan", "--seconds"),
         ("--only cudnn", "unknown row"),
@@ -99,7 +109,7 @@ def test_the_quality_settings_are_timed_in_a_sparse_forward(monkeypatch):
     monkeypatch.setattr(BACKENDS["reference"], "forward", lambda *call: shapes.append(call[1].shape) or forward(*call))
     times = time_quality_settings_in_model("wan2.1-14b", "reference", seconds=1e-4)
     assert list(times) == ["plain", "far field", "measure"] and min(times.values()) > 0
-    assert set(shapes) == {(1, 9 * 128, 1, 16)}
+    assert set(shapes) == {(1, 9 * 128, 1, 16), (1, 256, 1, 16)}  # the whole call, and the sample that measures it
 
 
 def test_a_model_without_inputs_is_refused_by_name():

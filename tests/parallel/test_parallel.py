@@ -116,6 +116,19 @@ def pipelines():
             assert_same(forward(model, **size), want)
 
 
+def adaptive():
+    for model in (tiny.wan_transformer(num_attention_heads=3), tiny.hunyuan_transformer(num_attention_heads=5)):
+        handle = radial_attn.apply(model, pattern="adaptive", backend="reference", dense_steps=0, dense_layers=0)
+        want = forward(model, **ODD, text=(3, 20))
+        radial_attn.parallelize(model)
+        assert_same(forward(model, **ODD, text=(3, 20)), want)
+        assert handle.report().sparse_calls == handle.report().calls
+
+
+def test_the_adaptive_pattern_equals_one_process(tmp_path):
+    run(2, adaptive, tmp_path)
+
+
 def lora_after_parallelize():
     def add_lora(model):
         torch.manual_seed(0)

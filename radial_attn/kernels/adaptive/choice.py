@@ -7,6 +7,7 @@ from torch import Tensor
 
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
+from radial_attn.kernels.adaptive.method import Ordering
 from radial_attn.kernels.adaptive.summaries import Runs
 from radial_attn.kernels.adaptive.tokens import BLOCK
 from radial_attn.kernels.common.launch import Tiles
@@ -16,6 +17,7 @@ _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
 _RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
 _WORTH_BITS = tl.constexpr(18)  # of float32's; later ones only break ties
 _TOP_BIT = tl.constexpr(1 << 17)
+_ROWS_AT_ONCE = tl.constexpr(132)  # an H100's or H200's multiprocessors
 _TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_worth`
 
 
@@ -27,7 +29,7 @@ def _run_scores(
     return tl.dot(q_means, keys.T) * factor + tl.load(reach + run, mask=run < valid_runs, other=float("-inf"))[None, :]
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "parts"])
 def _worth(
     q_means: tl.tensor,
     k_means: tl.tensor,
@@ -36,6 +38,7 @@ def _worth(
     worth: tl.tensor,
     scale: tl.tensor,
     rows: tl.tensor,
+    parts: tl.tensor,
     runs: tl.tensor,
     ROWS: tl.constexpr,
     RUNS: tl.constexpr,
@@ -46,8 +49,8 @@ def _worth(
     COLUMNS: tl.constexpr = RUNS // _RUNS_IN_BLOCK
     head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS
     part = first * _PARTS_IN_BLOCK + tl.arange(0, PARTS)[:, None]
-    q_means += (head * rows * _PARTS_IN_BLOCK + part) * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
-    means = tl.load(q_means, mask=part < rows * _PARTS_IN_BLOCK, other=0.0)
+    q_means += (head * parts + part) * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
+    means = tl.load(q_means, mask=part < tl.load(counts) * _PARTS_IN_BLOCK, other=0.0)
     k_means, reach = k_means + head * runs * PADDED_DIM, numbers + (head * 3 + 1) * runs
     valid_runs, factor = tl.load(counts + 1) * _RUNS_IN_BLOCK, tl.full([], scale, tl.float32) * LOG2_E
 
@@ -112,7 +115,10 @@ def _keep(
     short = count + columns - k_blocks
     start = head * (q_blocks * short + exact_rows * columns)
     start += tl.minimum(row, q_blocks) * short + tl.maximum(row - q_blocks, 0) * columns
-    place = start + tl.cumsum(kept.to(tl.int32), 0) - 1
+    place = tl.cumsum(kept.to(tl.int32), 0) - 1
+    # Rows start one after another. Each begins where the running ones have got to, so that they share cached keys.
+    rotated = place - count * (row % _ROWS_AT_ONCE) // _ROWS_AT_ONCE
+    place = start + tl.where(is_exact | (column >= k_blocks), place, tl.where(rotated < 0, rotated + count, rotated))
     for piece in tl.static_range(SPLIT):
         tl.store(indices + place * SPLIT + piece, column * SPLIT + piece, mask=kept & (column < columns))
     tl.store(indptr + entry, start * SPLIT)
@@ -126,10 +132,10 @@ def _keep(
     tl.store(log_weights + entry.to(tl.int64) * pools + run, weights, mask=run < pools)
 
 
-def choose(q_means: Tensor, runs: Runs, counts: Tensor, pools: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
+def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
     """Tiles of this width, whose `order` runs over all heads; and the log-weights, `[heads, rows, pools]`."""
+    q_means, counts, run_count, split = ordering.q_means, ordering.counts, runs.numbers.shape[2], method.BLOCK // width
     heads, parts, padded_dim = q_means.shape
-    rows, run_count, split = parts * method.PART // method.BLOCK, runs.numbers.shape[2], method.BLOCK // width
     worth = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
     _worth[(ceil_div(rows, _TILE_ROWS), heads)](
         q_means,
@@ -139,6 +145,7 @@ def choose(q_means: Tensor, runs: Runs, counts: Tensor, pools: int, scale: float
         worth,
         scale,
         rows,
+        parts,
         run_count,
         _TILE_ROWS,
         _TILE_RUNS,

@@ -29,6 +29,7 @@ REACH = 2.0  # a run is judged by its mean score plus this many standard deviati
 LIFT, LIFT_LIMIT = 0.2, 0.7
 
 SLOPE_RUNS = 256  # the most runs that the slope is fitted on
+SLOPE_PIECES = 16  # programs for each head. Their sums are added in a fixed order, so that results repeat.
 SLOPE_VARIANCE = 8.0  # a run whose scores vary by this much is far from linear, and counts half
 LOG_NO_SPREAD = -45.0  # values whose spread has a lower base-2 logarithm are all the same
 
@@ -61,7 +62,8 @@ class Ordering(NamedTuple):
     queries: Tensor  # int32 [heads, at least the queries]: the token at each place
     keys: Tensor
     q_moments: Tensor  # float32 [heads, 2, padded dim]: the mean and the variance of each channel of the queries
+    q_means: Tensor  # [heads, parts, padded dim], set within the ordered blocks. NaN and infinity count as 0.
     counts: Tensor
 
     def of_heads(self, heads: slice) -> "Ordering":
-        return Ordering(self.queries[heads], self.keys[heads], self.q_moments[heads], self.counts)
+        return Ordering(self.queries[heads], self.keys[heads], self.q_moments[heads], self.q_means[heads], self.counts)

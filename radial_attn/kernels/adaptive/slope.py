@@ -13,7 +13,7 @@ from radial_attn.kernels.adaptive.tokens import BLOCK, RUN, finite_or_zero, spre
 from radial_attn.kernels.common.launch import Slope
 
 _SAMPLES = tl.constexpr(method.SLOPE_RUNS)
-_PIECES = tl.constexpr(16)  # programs for each head. Their sums are added in a fixed order, so that results repeat.
+_PIECES = tl.constexpr(method.SLOPE_PIECES)
 _LOG_NO_SPREAD = tl.constexpr(method.LOG_NO_SPREAD)
 
 

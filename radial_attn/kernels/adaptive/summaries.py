@@ -1,4 +1,4 @@
-"""Put K and V in order, and on the way describe each run of keys and each part of the queries."""
+"""Put K and V in order, and on the way describe each run of keys."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.method import Ordering
-from radial_attn.kernels.adaptive.tokens import BLOCK, PART, RUN, finite_or_zero, load_tokens
+from radial_attn.kernels.adaptive.tokens import BLOCK, RUN, load_tokens
 from radial_attn.kernels.common.launch import tile_width
 from radial_attn.kernels.common.rows import LOG2_E
 
@@ -59,13 +59,19 @@ def _summarise(
 ) -> None:
     head, run = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads
     place, channel = run * RUN + tl.arange(0, RUN), tl.arange(0, PADDED_DIM)
+    vectors += (head * runs + run) * PADDED_DIM + channel
+    plane = heads.to(tl.int64) * runs * PADDED_DIM
+    if run >= key_runs:  # it only fills a tile
+        for index in tl.static_range(3):
+            tl.store(vectors + index * plane, 0.0)
+        return
     valid, is_ordered = place < tl.load(counts + 3), run * RUN < tl.load(counts + 1) * BLOCK
     token = tl.load(order + head * places + place, mask=valid, other=0)
     keys = load_tokens(k, k_strides, (first_head + head) // group, token, valid, DIM, PADDED_DIM)
     values = load_tokens(v, v_strides, (first_head + head) // group, token, valid, DIM, PADDED_DIM)
     within = place[:, None].to(tl.int64) * PADDED_DIM + channel[None, :]
-    tl.store(kv + head * key_runs * RUN * PADDED_DIM + within, keys, mask=run < key_runs)
-    tl.store(kv + (heads + head) * key_runs * RUN * PADDED_DIM + within, values, mask=run < key_runs)
+    tl.store(kv + head * key_runs * RUN * PADDED_DIM + within, keys)
+    tl.store(kv + (heads + head) * key_runs * RUN * PADDED_DIM + within, values)
 
     # Weighted as the head's mean query weighs them, the keys and values have a summary that is exact for that query.
     q_mean = tl.load(q_moments + head * 2 * PADDED_DIM + channel)
@@ -84,8 +90,6 @@ def _summarise(
     value = tl.sum(values * weights[:, None], 0)
     _, v_variance = _mean_and_variance(values)
 
-    vectors += (head * runs + run) * PADDED_DIM + channel
-    plane = heads.to(tl.int64) * runs * PADDED_DIM
     tl.store(vectors, tl.where(is_ordered, key, 0.0))
     tl.store(vectors + plane, tl.where(is_ordered, value, 0.0))
     tl.store(vectors + 2 * plane, tl.where(is_ordered, k_mean, 0.0))
@@ -96,27 +100,6 @@ def _summarise(
     tl.store(numbers, entropy + tl.where(lift < _LIFT_LIMIT * LOG2_E, lift, _LIFT_LIMIT * LOG2_E))
     tl.store(numbers + runs, factor * _REACH * tl.sqrt(tl.sum(k_variance * (q_variance + q_mean * q_mean))))
     tl.store(numbers + 2 * runs, 0.5 * tl.log2(tl.sum(v_variance) + 1e-30))
-
-
-@triton.jit(do_not_specialize=["heads", "parts"])
-def _part_means(
-    q: tl.tensor,
-    strides: tl.tuple,
-    order: tl.tensor,
-    counts: tl.tensor,
-    means: tl.tensor,
-    places: tl.tensor,
-    heads: tl.tensor,
-    parts: tl.tensor,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-) -> None:
-    head, part = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads
-    place = part * PART + tl.arange(0, PART)
-    valid = place < tl.load(counts) * BLOCK
-    token = tl.load(order + head * places + place, mask=valid, other=0)
-    queries = finite_or_zero(load_tokens(q, strides, head, token, valid, DIM, PADDED_DIM).to(tl.float32))
-    tl.store(means + (head * parts + part) * PADDED_DIM + tl.arange(0, PADDED_DIM), tl.sum(queries, 0) * (1.0 / PART))
 
 
 def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: int, runs: int, scale: float) -> Runs:
@@ -150,14 +133,3 @@ def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: 
         num_warps=2,  # more would spend their time on sums across warps
     )
     return result
-
-
-def part_means(q: Tensor, order: Tensor, counts: Tensor) -> Tensor:
-    """`[heads, parts, padded dim]`, with zeros outside the ordered blocks. A query that is not finite has no say."""
-    tokens, heads, dim = q.shape
-    parts, padded_dim = ceil_div(tokens, method.BLOCK) * method.BLOCK // method.PART, tile_width(dim)
-    means = q.new_empty((heads, parts, padded_dim))
-    _part_means[(heads * parts,)](
-        q, q.stride(), order, counts, means, order.stride(0), heads, parts, dim, padded_dim, num_warps=1
-    )
-    return means

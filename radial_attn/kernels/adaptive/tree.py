@@ -13,7 +13,7 @@ from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive import method
 from radial_attn.kernels.adaptive.features import project
 from radial_attn.kernels.adaptive.method import Ordering, Sizes
-from radial_attn.kernels.adaptive.tokens import BLOCK, spread
+from radial_attn.kernels.adaptive.tokens import BLOCK, PART, finite_or_zero, load_tokens, spread
 
 _RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.CUT_SAMPLES)
 _STARTS, _ROUNDS = tl.constexpr(method.CUT_STARTS), tl.constexpr(method.CUT_ROUNDS)
@@ -133,8 +133,25 @@ def _halve_large(
         tl.store(target + new_place, tl.load(source + place, mask=place < size), mask=place < size)
 
 
+@triton.jit
+def _halve_small(features: tl.tensor, order: tl.tensor, SIZE: tl.constexpr) -> None:
+    """The same, in registers and in place."""
+    token = tl.load(order + tl.arange(0, SIZE))
+    x = _features_of(features, token)
+    direction, offset = _fit_cut(x)
+    bands, zero = _bands(x, direction, offset), tl.full([], 0, tl.int32)
+    search = zero, zero, zero + SIZE
+    for bit in tl.static_range(_BAND_BITS):
+        trial = search[0] + (_BANDS // 2 >> bit)
+        search = _narrow(search, trial, tl.sum((bands < trial).to(tl.int32)), SIZE // 2)
+    place, _ends = _deal(bands, search[0], (0, search[1], search[2]))
+    tl.debug_barrier()  # every thread must have read its tokens
+    tl.store(order + place, token)
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize=["nodes", "heads", "leading"])
-def _halve_small(
+def _halve_pairs(
     features: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
@@ -142,27 +159,41 @@ def _halve_small(
     heads: tl.tensor,
     places: tl.tensor,
     leading: tl.tensor,
-    SIZE: tl.constexpr,
 ) -> None:
-    """The same, in registers and in place, for the nodes of two blocks, or for every block or half of one."""
     first, start, size, _ = _node(counts, nodes, heads, places)
-    if SIZE <= BLOCK:
-        start = (tl.program_id(0) % nodes * SIZE).to(tl.int64)
-        size = (tl.load(counts + tl.program_id(0) // nodes // heads) * BLOCK - start).to(tl.int32)
-    if size < SIZE:
+    if size == 2 * BLOCK:
+        _halve_small(features + (first - leading) * _RANK, order + first + start, 2 * BLOCK)
+
+
+@triton.jit(do_not_specialize=["heads", "leading"])
+def _split_blocks(
+    features: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    q_means: tl.tensor,
+    heads: tl.tensor,
+    places: tl.tensor,
+    leading: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """Split a block of keys into runs, or one of queries into parts, whose means it also takes."""
+    block, head, side = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if block >= tl.load(counts + side):
         return
-    order += first + start
-    token = tl.load(order + tl.arange(0, SIZE))
-    x = _features_of(features + (first - leading) * _RANK, token)
-    direction, offset = _fit_cut(x)
-    bands = _bands(x, direction, offset)
-    search = size * 0, size * 0, size * 0 + SIZE
-    for bit in tl.static_range(_BAND_BITS):
-        trial = search[0] + (_BANDS // 2 >> bit)
-        search = _narrow(search, trial, tl.sum((bands < trial).to(tl.int32)), SIZE // 2)
-    place, _ends = _deal(bands, search[0], (0, search[1], search[2]))
-    tl.debug_barrier()  # every thread must have read its tokens
-    tl.store(order + place, token)
+    first = (side * heads + head).to(tl.int64) * places
+    features, order = features + (first - leading) * _RANK, order + first + block * BLOCK
+    _halve_small(features, order, BLOCK)
+    if side == 0:
+        for half in range(2):
+            _halve_small(features, order + half * (BLOCK // 2), BLOCK // 2)
+        means = q_means + (first + block * BLOCK) // PART * PADDED_DIM + tl.arange(0, PADDED_DIM)
+        for part in range(BLOCK // PART):
+            token = tl.load(order + part * PART + tl.arange(0, PART))
+            queries = load_tokens(q, q_strides, head, token, token >= 0, DIM, PADDED_DIM).to(tl.float32)
+            tl.store(means + part * PADDED_DIM, tl.sum(finite_or_zero(queries), 0) * (1.0 / PART))
 
 
 def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Ordering:
@@ -177,9 +208,10 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Or
             features, order, spare, scratch, counts, nodes, heads, places, leading, tile, num_warps=warps
         )
         order, spare, nodes = spare, order, 2 * nodes
-    for size, count in ((256, nodes), (128, most_blocks), (64, 2 * most_blocks)):
-        sides = 2 if size > method.RUN else 1  # the queries' parts are shorter than the keys' runs
-        _halve_small[(sides * heads * count,)](
-            features, order, counts, count, heads, places, leading, size, num_warps=1
-        )
-    return Ordering(order[0], order[1], q_moments, counts)
+    _halve_pairs[(2 * heads * nodes,)](features, order, counts, nodes, heads, places, leading, num_warps=1)
+    dims = q.shape[2], q_moments.shape[2]
+    q_means = q.new_empty((heads, places // method.PART, dims[1]))
+    _split_blocks[most_blocks, heads, 2](
+        features, order, counts, q, q.stride(), q_means, heads, places, leading, *dims, num_warps=1
+    )
+    return Ordering(order[0], order[1], q_moments, q_means, counts)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.adaptive.method import BLOCK, POOL_TILE, RUN
+from radial_attn.kernels.adaptive.method import BLOCK, PART, POOL_TILE, RUN, SLOPE_PIECES
 from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, clamp_lengths, tile_width
 from radial_attn.ops.adaptive import plain
 from radial_attn.ops.adaptive.rule import AdaptiveRule
 
-_MEMORY_SHARE = 0.45  # of Q, K and V together, for the heads that are arranged at once
+_MEMORY_SHARE = 0.48  # of Q, K and V together, for the heads that are arranged at once
 
 
 def problem_of(q: Tensor) -> Problem:
@@ -122,14 +122,13 @@ def _by_kernels(
     counts = ordering.counts
 
     def arranged(some: slice) -> Arrangement:
-        own, queries = ordering.of_heads(some), own_q[:, some]
+        own, queries = ordering.of_heads(some), q[item : item + 1, :, some]
         found = summaries.summarise(own_k, own_v, own, some.start, heads // kv_heads, runs, scale)
-        q_means = summaries.part_means(queries, own.queries, counts)
-        tiles, log_weights = choice.choose(q_means, found, counts, pools, scale, width)
+        tiles, log_weights = choice.choose(own, found, ceil_div(q_tokens, BLOCK), pools, scale, width)
         keys, values = _as_batches(found.kv, kv_tokens, dim)
         key, value = _as_batches(found.vectors, pools, dim)
         far = Pools(key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale))
-        return Arrangement(item, some, queries[None], keys, values, own.queries, own.keys, counts, far, tiles)
+        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, far, tiles)
 
     step = _heads_at_once(q, k, runs, width, backend.exact)
     for first in range(0, heads, step):
@@ -145,9 +144,10 @@ def _as_batches(x: Tensor, tokens: int, dim: int) -> list[Tensor]:
 def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:
     """As many as the memory allows, in groups of even size."""
     heads, blocks = q.shape[2], ceil_div(q.shape[1], BLOCK) * runs * RUN // BLOCK
-    orders = 16 * heads * max(q.shape[1], k.shape[1])
+    ordering = heads * max(q.shape[1], k.shape[1]) * (16 + tile_width(k.shape[3]) * k.element_size() / PART)
     keys = k.shape[1] * tile_width(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
+    slope = 4 * SLOPE_PIECES * tile_width(k.shape[3]) ** 2
     tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # worth, log-weights and tiles
-    room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - orders
-    most = min(room / (keys + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
+    room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
+    most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
     return ceil_div(heads, ceil_div(heads, max(1, int(most))))

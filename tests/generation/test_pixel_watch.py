@@ -1,0 +1,45 @@
+"""`generate --query`."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from radial_attn.plotting import figures
+
+RUN = "generate --height 128 --width 192 --frames 41 --steps 2 --backend reference --pattern adaptive --density 0.25"
+
+
+def test_the_picture_shows_what_the_pixel_kept_and_the_video_is_unchanged(cli, monkeypatch):
+    draw, drawn = figures.draw_over_frames, []
+    monkeypatch.setattr(figures, "draw_over_frames", lambda *parts: drawn.append(parts[1]) or draw(*parts))
+    plain, watched = cli(RUN, "--warmup-density 0.5"), cli(RUN, "--warmup-density 0.5 --query 170,20,18")
+    assert np.array_equal(plain.frames, watched.frames)
+    assert plain.out.partition("Wrote")[0] == watched.out.partition("Wrote")[0]
+    assert "Wrote output-query.png" in watched.out and Image.open("output-query.png").width > 800
+    (shares,) = drawn
+    assert sorted(shares) == [0, 4, 8, 12, 16, 18, 24, 28, 32, 36, 40]
+    assert sum(share.sum() for share in shares.values()) == pytest.approx(2 * 128 + 32)  # of 11 x 96 tokens
+    assert shares[18][1, 10] > 0.6 > shares[18][7, 0]
+
+
+def test_a_run_with_no_sparse_call_says_that_it_has_no_picture(cli):
+    result = cli(RUN, "--dense-steps 1.0 --query 0,0,0")
+    assert result.status == 0 and "no picture" in result.err and not Path("output-query.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (f"{RUN} --query 192,0,0", "lies outside the video"),
+        (f"{RUN} --query 1,2", "X,Y,FRAME"),
+        (f"{RUN} --query 0,0,0 --compile", "leave out --compile"),
+        (f"{RUN} --query 0,0,0 --prompt-file prompts.txt", "one video"),
+        ("generate --query 0,0,0", "use mask --query"),
+        ("mask --pattern adaptive", "generate --pattern adaptive --query"),
+        ("finetune clips --pattern adaptive", "no gradients"),
+    ],
+)
+def test_refusals(cli, command, cause):
+    cli(command).assert_refused(cause)

@@ -45,7 +45,11 @@ def check_on_this_machine(backend: Backend[Any], problem: Problem) -> Verdict:
             return Verdict(
                 True, "FAILED: its far field or recall is wrong; do without far_field, measure and min_recall"
             )
-        if Feature.ADAPTIVE in backend.features and backend.gpu_kernels and not _adapts(backend, q, k, v, 2 * limit):
+        if (
+            Feature.ADAPTIVE in backend.features
+            and backend.gpu_kernels
+            and not adaptive_agrees(backend, q, k, v, 2 * limit)
+        ):
             return Verdict(True, "FAILED: its adaptive attention is wrong; do without that pattern")
     except Exception as failure:
         return Verdict(True, f"FAILED: {one_line(failure)}")
@@ -61,7 +65,7 @@ def quality_agrees(backend: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockL
     return all((got - want).norm() < limit * want.norm() for got, want in pairs)
 
 
-def _adapts(backend: Backend[Any], q: Tensor, k: Tensor, v: Tensor, limit: float) -> bool:
+def adaptive_agrees(backend: Backend[Any], q: Tensor, k: Tensor, v: Tensor, limit: float) -> bool:
     """Whether it agrees with plain torch on the blocks that it chose, and is no further from dense than they allow."""
     q, k, v = (x[:, : 4 * BLOCK + 77, :1] for x in (q, k, v))
     got, want, scale = torch.zeros_like(q), torch.ones_like(q), q.shape[3] ** -0.5

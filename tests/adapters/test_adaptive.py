@@ -30,9 +30,11 @@ def adapted(grid):
         tokens = query.shape[2]
         if tokens != key.shape[2] or tokens < grid.video_tokens:
             return stock(query, key, value, attn_mask=attn_mask, **kwargs)
-        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        lengths = None if attn_mask is None else attn_mask[:, 0, 0].sum(1)
-        return adaptive_attention(q, k, v, 0.25, grid.video_start, tokens - grid.video_end, lengths).transpose(1, 2)
+        # Mochi drops its padding. It is put back, since a change in rounding can move a later layer's blocks.
+        q, k, v = (F.pad(x, (0, 0, 0, grid.tokens - tokens)).transpose(1, 2) for x in (query, key, value))
+        lengths = torch.full(q.shape[:1], tokens) if attn_mask is None else attn_mask[:, 0, 0].sum(1)
+        out = adaptive_attention(q, k, v, 0.25, grid.video_start, grid.tokens - grid.video_end, lengths)
+        return out[:, :tokens].transpose(1, 2)
 
     with mock.patch.object(F, "scaled_dot_product_attention", attention):
         yield

@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from radial_attn import InputError, radial_layout
-from radial_attn.backends import BACKENDS
+from radial_attn.backends import BACKENDS, Problem
 from radial_attn.benchmark import time_quality_settings_in_model
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.denoising import measure_model
+from radial_attn.benchmark.self_test import adaptive_agrees
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
 from tests import oracle
+from tests.contract import DEVICE, INTERPRETER_NOISE
 
 
 @pytest.mark.parametrize(("flags", "products"), [((), 2), (("--backward",), 7)])
@@ -146,3 +148,15 @@ def test_doctor_notices_an_error_of_one_percent(capsys, monkeypatch):
     monkeypatch.setattr(BACKENDS["reference"], "forward", slightly_wrong)
     assert main(["doctor"]) == 1
     assert "reference   FAILED: error 1.0e-02" in capsys.readouterr().out
+
+
+@INTERPRETER_NOISE
+def test_doctor_notices_wrong_adaptive_attention(monkeypatch):
+    backend, problem = BACKENDS["triton"], Problem(DEVICE, torch.float16, 128)
+    if reason := backend.why_not(problem):
+        pytest.skip(reason)
+    q, k, v = torch.randn(3, 1, 600, 1, 128, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
+    assert adaptive_agrees(backend, q, k, v, 0.01)
+    forward = backend.forward_reordered
+    monkeypatch.setattr(backend, "forward_reordered", lambda tiles, q, *rest: forward(tiles, q * 1.1, *rest))
+    assert not adaptive_agrees(backend, q, k, v, 0.01)

@@ -118,6 +118,7 @@ def pipelines():
 
 def adaptive():
     for model in (tiny.wan_transformer(num_attention_heads=3), tiny.hunyuan_transformer(num_attention_heads=5)):
+        model.double()  # in float32, the rounding of a shard can move a token to another block
         handle = radial_attn.apply(model, pattern="adaptive", backend="reference", dense_steps=0, dense_layers=0)
         want = forward(model, **ODD, text=(3, 20))
         radial_attn.parallelize(model)

@@ -65,14 +65,14 @@ class Arrangement:
         return torch.zeros_like(by_place).scatter_(1, self.k_order[:, :keys].long(), by_place)
 
     def attend(self, backend: Backend[Any], scale: float, out: Tensor) -> None:
-        """Write these heads' part of the whole batch's `out`."""
+        """Write these heads' part of the whole batch's `out`. Without `tiles` there is just one head."""
         q, k, v, out = self.q, self.k, self.v, out[self.item : self.item + 1, :, self.heads]
         if self.tiles is not None:
             backend.forward_reordered(
                 self.tiles, q, k, v, self.length, scale, self.pools, Reordering(self.q_order, out)
             )
             return
-        order, plan = self.q_order[0], backend.plan_on_device(self.kept(), problem_of(q), q, k)
+        order, plan = self.q_order[0, : q.shape[1]], backend.plan_on_device(self.kept(), problem_of(q), q, k)
         out[:, order] = backend.forward_with_pools(plan, q[:, order], k, v, self.length, scale, self.pools)[0]
 
 

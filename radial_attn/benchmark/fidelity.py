@@ -29,7 +29,7 @@ _FIRST_LAYER, _LAYER_STEP = 2, 4
 
 @dataclass(frozen=True)
 class Score:
-    """Means over the measured layers of all clips. `error` is relative L2 against dense attention."""
+    """The mean relative L2 error against dense attention, and the median time, over all clips' measured layers."""
 
     method: str
     setting: str
@@ -56,7 +56,8 @@ class _Contender:
     cases: list[tuple[float, float]] = field(default_factory=list)
 
     def score(self) -> Score:
-        return Score(self.method, self.setting, self.density(), *map(statistics.fmean, zip(*self.cases, strict=True)))
+        errors, times = zip(*self.cases, strict=True)
+        return Score(self.method, self.setting, self.density(), statistics.fmean(errors), statistics.median(times))
 
 
 def measure_fidelity(

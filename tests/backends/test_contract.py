@@ -140,6 +140,7 @@ def test_a_query_with_no_key_gets_zeros(backend, mask):
 def test_channels_and_heads_that_are_all_zero(backend):
     q, k, v = backend.inputs(200, heads=3)
     q[:, :, 0], k[:, :, 1], v[:, :, 2, :5] = 0, 0, 0
+    q[:, :9, 1] = 0  # against keys that are zero too
     backend.check(q, k, v, scattered(200))
 
 

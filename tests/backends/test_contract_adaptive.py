@@ -183,6 +183,7 @@ def scaled(x, factor):
 HARD = {
     "repeated tokens": lambda *inputs: (x[:, :8].repeat(1, 64, 1, 1) for x in inputs),
     "rank one": lambda q, k, v: (q[..., :1] * q[:, :1] / 2, k[..., :1] * q[:, :1] / 2, v + 1),
+    "rank one to bfloat16": lambda *inputs: (x.bfloat16().to(x.dtype) for x in HARD["rank one"](*inputs)),
     "a huge query": lambda q, k, v: (scaled(q, 1000), k, v),
     "a huge key": lambda q, k, v: (q, scaled(k, 1000), v),
     "a huge value": lambda q, k, v: (q, k, scaled(v, 1000)),

@@ -17,7 +17,6 @@ _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
 _RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
 _WORTH_BITS = tl.constexpr(18)  # of float32's; later ones only break ties
 _TOP_BIT = tl.constexpr(1 << 17)
-_ROWS_AT_ONCE = tl.constexpr(132)  # an H100's or H200's multiprocessors
 _TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_worth`
 
 
@@ -115,10 +114,7 @@ def _keep(
     short = count + columns - k_blocks
     start = head * (q_blocks * short + exact_rows * columns)
     start += tl.minimum(row, q_blocks) * short + tl.maximum(row - q_blocks, 0) * columns
-    place = tl.cumsum(kept.to(tl.int32), 0) - 1
-    # Rows start one after another. Each begins where the running ones have got to, so that they share cached keys.
-    rotated = place - count * (row % _ROWS_AT_ONCE) // _ROWS_AT_ONCE
-    place = start + tl.where(is_exact | (column >= k_blocks), place, tl.where(rotated < 0, rotated + count, rotated))
+    place = start + tl.cumsum(kept.to(tl.int32), 0) - 1
     for piece in tl.static_range(SPLIT):
         tl.store(indices + place * SPLIT + piece, column * SPLIT + piece, mask=kept & (column < columns))
     tl.store(indptr + entry, start * SPLIT)

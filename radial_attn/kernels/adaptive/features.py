@@ -20,7 +20,7 @@ _RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.MOMENT_SAMPLES)
 _OUTLIER_RATIO, _FIT_ROUNDS = tl.constexpr(method.OUTLIER_RATIO), tl.constexpr(method.FIT_ROUNDS)
 _FEATURE_LIMIT = tl.constexpr(method.FEATURE_LIMIT)
 _DENSITY_BITS, _TILE = tl.constexpr(method.DENSITY_BITS), tl.constexpr(128)
-_TINY = tl.constexpr(1e-30)
+_TINY, _RIDGE = tl.constexpr(1e-30), tl.constexpr(0.01)
 
 
 @triton.jit
@@ -56,7 +56,9 @@ def _moments(
     covariance = finite_or_zero(products * share - mean[:, None] * mean[None, :])
     channel = tl.arange(0, PADDED_DIM)
     variance = tl.maximum(tl.sum(tl.where(channel[:, None] == channel[None, :], covariance, 0.0), 1), 0.0)
-    return mean, variance, tl.clamp(covariance / (tl.max(variance) + _TINY), -1.0, 1.0).to(tl.float16)
+    # A little more on the diagonal keeps it positive definite when it is rounded, whatever its rank.
+    covariance = tl.where(channel[:, None] == channel[None, :], variance[None, :] * (1 + _RIDGE), covariance)
+    return mean, variance, tl.clamp(covariance / (tl.max(variance) + _TINY), -2.0, 2.0).to(tl.float16)
 
 
 @triton.jit
@@ -64,14 +66,15 @@ def _other_side(covariance: tl.tensor, projection: tl.tensor) -> tl.tensor:
     """The other side's projection: its scores against an orthonormal basis of this side's features."""
     projection = (projection / (tl.max(tl.abs(projection), 0)[None, :] + _TINY)).to(tl.float16)
     result = tl.dot(covariance, projection)
-    gram = tl.dot(projection.T, result.to(tl.float16))
+    gram = tl.dot(projection.to(tl.float32).T, result, input_precision="ieee")
     index = tl.arange(0, _RANK)
-    # Rounding leaves a dependent column with a pivot of any sign. This floor damps such a column.
-    floors = 4e-3 * tl.sum(tl.where(index[:, None] == index[None, :], tl.abs(gram), 0.0), 0) + 1e-6
+    floors = 1e-4 * tl.sum(tl.where(index[:, None] == index[None, :], tl.abs(gram), 0.0), 0) + 1e-6
     for j in range(_RANK):  # Gram-Schmidt
         overlaps = tl.sum(tl.where(index[:, None] == j, gram, 0.0), 0)
-        pivot = tl.sum(tl.where(index == j, tl.maximum(overlaps, floors), 0.0))
-        shares = tl.where(index > j, overlaps / pivot, 0.0)
+        pivot, floor = tl.sum(tl.where(index == j, overlaps, 0.0)), tl.sum(tl.where(index == j, floors, 0.0))
+        # What is left of a dependent column is rounding. It is damped, and must not be taken out of the later ones.
+        shares = tl.where(index > j, overlaps, 0.0) / tl.where(pivot > floor, pivot, float("inf"))
+        pivot = tl.maximum(pivot, floor)
         column = tl.sum(tl.where(index[None, :] == j, result, 0.0), 1)
         result = (result - column[:, None] * shares[None, :]) * tl.where(index == j, tl.rsqrt(pivot), 1.0)[None, :]
         gram -= overlaps[:, None] * shares[None, :]

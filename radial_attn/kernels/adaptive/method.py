@@ -14,9 +14,9 @@ POOL_TILE = 128  # the attention kernels take whole tiles of summaries
 DENSITY_BITS = 24  # a density is a fixed-point number, so that the host and the device round it alike
 
 RANK = 16  # coordinates in which tokens are compared
-MOMENT_SAMPLES = 1024
+MOMENT_SAMPLES = 2048
 OUTLIER_RATIO = 16.0  # a token this many times the usual size stays out of the moments
-FIT_ROUNDS = 2  # of subspace iteration, each over the queries and then the keys
+FIT_ROUNDS = 3  # of subspace iteration, each over the queries and then the keys
 FEATURE_LIMIT = 4.0  # in units of the features' root mean square norm
 
 CUT_SAMPLES = 256

@@ -28,8 +28,11 @@ def to_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def int8_step(largest: tl.tensor) -> tl.tensor:
-    """The value of one int8 unit, for data whose magnitudes reach `largest`. NaN and infinity come through."""
-    return largest * (1.0 / 127.0) + 1e-30
+    """The value of one int8 unit, for data whose magnitudes reach `largest`. NaN and infinity come through.
+
+    The product of two is never 0, which would turn a masked score of minus infinity into NaN.
+    """
+    return largest * (1.0 / 127.0) + 1e-15
 
 
 @triton.jit

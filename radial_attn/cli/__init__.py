@@ -9,12 +9,13 @@ import typer
 
 from radial_attn import __version__
 from radial_attn.cli.bench import bench
+from radial_attn.cli.compare import compare
 from radial_attn.cli.console import say, showing_progress
 from radial_attn.cli.doctor import doctor
 from radial_attn.cli.fidelity import fidelity
 from radial_attn.cli.finetune import finetune
 from radial_attn.cli.flags import GroupedCommand
-from radial_attn.cli.generate import compare, generate
+from radial_attn.cli.generate import generate
 from radial_attn.cli.mask import mask
 
 __all__ = ["main"]

@@ -9,7 +9,7 @@ from itertools import groupby
 from textwrap import fill, indent
 from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import CallbackParam, Context, Option
 from typer.core import TyperCommand
 
 from radial_attn.errors import InputError, whole_number
@@ -21,6 +21,11 @@ Flags = dict[str, Any]  # by name, the annotation from which typer makes the fla
 
 def flag(kind: Any, help: str, *spellings: str, **more: Any) -> Any:
     return Annotated[kind, Option(*spellings, help=help, **more)]
+
+
+def _none_unless_given(ctx: Context, param: CallbackParam, value: Any) -> Any:
+    source = ctx.get_parameter_source(str(param.name))
+    return None if source is not None and source.name == "DEFAULT" else value
 
 
 MODEL: Flags = {
@@ -36,11 +41,19 @@ SIZE: Flags = {
     "width": flag(int | None, "The width of the video in pixels."),
     "frames": flag(int | None, "The number of frames of video.", "--frames", "--num_frames"),
 }
+QUALITY: Flags = {
+    "quality": flag(
+        str | None,
+        "Run adaptive attention, with a density and a warm-up that suit the run. Other flags override their part.",
+        metavar="fast|balanced|best",
+    )
+}
 MASK: Flags = {
     "pattern": flag(
-        str,
+        str | None,
         "The mask: radial is the model's own, adaptive follows the contents, and dense is none.",
         metavar="radial|adaptive|dense|wan|hunyuan",
+        callback=_none_unless_given,  # given, it overrides --quality
     ),
     "decay_factor": flag(
         float | None,

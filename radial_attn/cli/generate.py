@@ -1,4 +1,4 @@
-"""`radial-attn generate` and `compare`."""
+"""`radial-attn generate`, and the flags that `compare` shares with it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,13 +7,24 @@ from typing import Any
 import typer
 
 from radial_attn import demo, generation
-from radial_attn.cli.console import say
-from radial_attn.cli.flags import DENSITY, DEVICE, KERNELS, MASK, MODEL, SIZE, Flags, flag, parse_pixel, with_flags
+from radial_attn.cli.flags import (
+    DENSITY,
+    DEVICE,
+    KERNELS,
+    MASK,
+    MODEL,
+    QUALITY,
+    SIZE,
+    Flags,
+    flag,
+    parse_pixel,
+    with_flags,
+)
 from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.options import Offload, Options
 
 _STEPS = "COUNT|FRACTION"
-_FLAGS: dict[str, Flags] = {
+FLAGS: dict[str, Flags] = {
     "Model and prompt": {
         **MODEL,
         "prompt": flag(str | None, "What the video shows."),
@@ -65,6 +76,7 @@ _FLAGS: dict[str, Flags] = {
         "lora_2_scale": flag(list[float] | None, "Like --lora-scale, for --lora-2. By default the two are the same."),
     },
     "Attention": {
+        **QUALITY,
         **MASK,
         **DENSITY,
         "dense_steps": flag(
@@ -97,19 +109,14 @@ _FLAGS: dict[str, Flags] = {
         "ulysses_degree": flag(int | None, "", "--ulysses_degree", hidden=True),
     },
 }
-_DEFAULTS = {
+DEFAULTS = {
     **{name: getattr(Options, name) for name in ("seed", "lora_scale", "offload")},
     "pattern": "radial",
     "backend": "auto",
 }
-_NOT_IN_COMPARE = ("prompt_file", "measure", "query", "use_sequence_parallel", "ulysses_degree")
-_COMPARE_FLAGS = {
-    heading: {name: kind for name, kind in flags.items() if name not in _NOT_IN_COMPARE}
-    for heading, flags in _FLAGS.items()
-}
 
 
-@with_flags(_FLAGS, _DEFAULTS)
+@with_flags(FLAGS, DEFAULTS)
 def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None:
     """Make a video with radial attention.
 
@@ -119,7 +126,7 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
 
     ranks = Ranks.from_environment()
     _check_older_parallel_flags(flags.pop("use_sequence_parallel"), flags.pop("ulysses_degree"), ranks.count)
-    options, batch = _parsed(flags), None
+    options, batch = parsed(flags), None
     if prompt_file is None:
         if video := generation.generate(prompt, **options):
             _print_video(video)
@@ -140,29 +147,6 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
         )
 
 
-@with_flags(_COMPARE_FLAGS, _DEFAULTS)
-def compare(prompt: str | None, **flags: Any) -> None:
-    """Make one video with dense and with radial attention, and measure the difference.
-
-    It writes the two side by side. Beside that file go NAME.json, with PSNR and SSIM by frame, and NAME-recall.png.
-    """
-    result = generation.compare(prompt, **_parsed(flags))
-    scores, seconds = result.scores, result.denoising_seconds
-    worst = scores.psnr_by_frame.index(min(scores.psnr_by_frame))
-    typer.echo(
-        f"{result.report}\n"
-        f"Against dense: PSNR {scores.psnr:.1f} dB and SSIM {scores.ssim:.4f}; at worst, in frame {worst}, "
-        f"{scores.psnr_by_frame[worst]:.1f} dB and {scores.ssim_by_frame[worst]:.4f}\n"
-        f"Denoising took {seconds['dense']:.1f} s dense and {seconds['radial']:.1f} s radial "
-        f"({seconds['dense'] / seconds['radial']:.2f}x), any compiling included\n"
-        f"Wrote {', '.join(map(typer.format_filename, result.files))}"
-    )
-    if result.report.recall is None:
-        say("warning: no call ran sparse, so there is no recall map")
-    if flags["model"] is None:
-        typer.echo(demo.NOTICE)
-
-
 def _print_video(video: "generation.GeneratedVideo") -> None:
     frames, height, width, _ = video.frames.shape
     typer.echo(
@@ -174,7 +158,7 @@ def _print_video(video: "generation.GeneratedVideo") -> None:
         typer.echo(f"Wrote {typer.format_filename(video.query_picture)}")
 
 
-def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
+def parsed(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags as keywords of `generate`, with the older scripts' ones translated."""
     options = dict(flags)
     if options.pop("use_sage_attention"):

@@ -79,7 +79,7 @@ class Job:
             attention["pattern"] += hashlib.sha256(
                 layout.indptr.numpy().tobytes() + layout.indices.numpy().tobytes()
             ).hexdigest()
-        for name in ("far_field", "min_recall", "calibration", "warmup_density"):
+        for name in ("far_field", "min_recall", "calibration", "warmup_density", "quality"):
             if not attention[name]:  # a batch's file names come from this, and must outlast the adding of settings
                 del attention[name]
         return {
@@ -100,7 +100,8 @@ def attention_settings(given: Mapping[str, Any]) -> Settings:
         raise InputError(f"there is no option {min(unknown)!r}; the options are the command's flags, with underscores")
     pattern = given.get("pattern")
     if isinstance(pattern, str) and pattern in ("radial", "dense"):
-        given = {**given, "pattern": None, **({"dense_steps": 1.0} if pattern == "dense" else {})}
+        warmup = Settings(quality=given.get("quality"), dense_steps=given.get("dense_steps")).dense_steps
+        given = {**given, "pattern": None, "quality": None, "dense_steps": 1.0 if pattern == "dense" else warmup}
     return Settings(**given)
 
 

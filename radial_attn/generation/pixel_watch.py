@@ -40,7 +40,7 @@ class PixelWatch(Mask):
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
         selector = AdaptiveMask().prepare(grid, settings)
-        if settings.density != self.settings.density:  # the warm-up
+        if settings.density != self.settings.at_size(grid.video_tokens).density:  # the warm-up
             return selector
         frame, row, column = token_of(self.pixel, self.preset, grid)
         token = frame * grid.tokens_per_frame + row * (self.preset.width // self.preset.size_step) + column
@@ -58,7 +58,8 @@ class PixelWatch(Mask):
         shares = shares.reshape(grid.frames, -1, self.preset.width // self.preset.size_step)
         latent = {frame: token_of((x, y, frame), self.preset, grid)[0] for frame in (*range(len(frames)), own)}
         shown = {**{index: frame for frame, index in latent.items()}, latent[own]: own}
-        title = f"What the pixel at x,y,frame = {x},{y},{own} attended to exactly, at density {self.settings.density:g}"
+        density = self.watched.rule.density
+        title = f"What the pixel at x,y,frame = {x},{y},{own} attended to exactly, at density {density:g}"
         panels = {frame: shares[index] for index, frame in shown.items()}
         figures.save_picture(figures.draw_over_frames(frames, panels, self.pixel, title), path)
         return True

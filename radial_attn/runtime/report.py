@@ -87,6 +87,7 @@ class Report:
         if self.sparse_calls:
             far = ", with the far field" if self.settings.far_field else ""
             far += ", adaptive" if self.settings.pattern == "adaptive" else ""
+            far += f", quality {self.settings.quality}" if self.settings.quality else ""
             rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}{far}"))
         if self.dense_calls:
             rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))

@@ -153,6 +153,7 @@ class Routes:
     @classmethod
     def choose(cls, grid: TokenGrid, problem: Problem, is_padded: bool, mask: Mask, settings: Settings) -> "Routes":
         """`is_padded` says whether calls come with a padding mask."""
+        settings = settings.at_size(grid.video_tokens)
         selector, stock = mask.prepare(grid, settings), Route(grid.tokens)
         _check_selector(selector, settings)
         layout, gradients = selector.layout, Feature.GRADIENTS in problem.needs
@@ -166,7 +167,8 @@ class Routes:
             Feature.PER_HEAD: len(selector.head_densities) > 1,
         }
         needed = frozenset(feature for feature, is_needed in needs.items() if is_needed)
-        backend = choose_backend(settings.backend, replace(problem, q_block=q_block, kv_block=kv_block, needs=needed))
+        sparse_problem = replace(problem, q_block=q_block, kv_block=kv_block, needs=needed)
+        backend = choose_backend(settings.backend, sparse_problem)
         if settings.backend == "auto" and (
             reason := backend.why_no_gain(grid.tokens, selector.density, problem.device)
         ):
@@ -177,15 +179,19 @@ class Routes:
             stock = replace(stock, probe=probe)
         measured = replace(probe, of_error=True) if settings.measure else stock.probe
         sparse, warmup = Route(grid.tokens, selector, backend.name, True, settings.far_field, measured), None
+        # Early steps decide which video comes out, so the warm-up takes no 8-bit backend.
         if settings.warmup_density is not None:
             first = mask.prepare(grid, replace(settings, density=settings.warmup_density))
-            gains = settings.backend != "auto" or not backend.why_no_gain(grid.tokens, first.density, problem.device)
-            if gains and first.density < 1:
-                warmup = replace(sparse, selector=first, probe=measured and replace(measured, layout=first.layout))
+            early = backend if backend.exact else choose_backend("auto", sparse_problem)
+            is_named = settings.backend == early.name
+            if first.density < 1 and (is_named or not early.why_no_gain(grid.tokens, first.density, problem.device)):
+                first_probe = measured and replace(measured, layout=first.layout)
+                warmup = replace(sparse, selector=first, backend=early.name, probe=first_probe)
         dense = stock
-        if not gradients and (dense_backend := _dense_backend(backend, problem, is_padded)):
+        for_dense = backend if backend.exact or settings.quality is None else choose_backend("auto", problem)
+        if not gradients and (dense_backend := _dense_backend(for_dense, problem, is_padded)):
             dense = replace(stock, selector=FixedSelector(BlockLayout.full(grid.tokens)), backend=dense_backend.name)
-        is_quantized = dense is not stock and backend.runs_dense_steps and not backend.exact
+        is_quantized = dense is not stock and for_dense.runs_dense_steps and not for_dense.exact
         return cls(grid, problem.device, selector, None, sparse, stock, dense, is_quantized, warmup)
 
 

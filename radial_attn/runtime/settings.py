@@ -15,6 +15,7 @@ from radial_attn.masks import find_mask
 from radial_attn.masks.base import Mask
 from radial_attn.masks.radial import RadialMask
 from radial_attn.masks.radial_rule import RadialPattern, check_block_size, check_density, resolve_pattern
+from radial_attn.runtime.quality import LEVELS, WARMUP_SHARE, check_quality
 
 _WIDTHS = ("density", "decay_factor", "min_recall")  # the ways to say how much a mask keeps
 
@@ -37,8 +38,11 @@ class Settings:
     min_recall: float | None = None
     calibration: str | os.PathLike[str] | None = None
     warmup_density: float | None = None
+    quality: str | None = None
 
     def __post_init__(self) -> None:
+        if self.quality is not None:
+            self._take_level()
         checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
         for name in ("dense_steps", "dense_last_steps"):
             if getattr(self, name) is not None:
@@ -60,6 +64,17 @@ class Settings:
         # Plain Python values, whatever was passed.
         vars(self).update(checked, **self._checked_budget(), **self._checked_warmup())
         self.mask.check(self)
+
+    def _take_level(self) -> None:
+        """Fill in what `quality` settles at every size. Its densities wait for `at_size`."""
+        check_quality(self.quality)
+        radial = [name for name in ("decay_factor", "min_recall", "calibration", "far_field") if getattr(self, name)]
+        if radial and self.pattern is None:
+            raise InputError(
+                f"{radial[0]} belongs to the radial mask, and quality chooses adaptive attention; leave out one of them"
+            )
+        level = {"pattern": "adaptive", "dense_steps": WARMUP_SHARE}
+        vars(self).update({name: value for name, value in level.items() if getattr(self, name) is None})
 
     def _checked_warmup(self) -> dict[str, Any]:
         if self.warmup_density is None:
@@ -92,10 +107,26 @@ class Settings:
         if self.pattern is not None and self.pattern != defaults.get("pattern"):
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor if self.is_radial else None
             filled["density"] = filled.get("density") if self.is_radial else self.mask.default_density
+        if self._follows_level:
+            filled["density"] = None
         widths = {name: getattr(self, name) for name in _WIDTHS}
         if any(value is not None for value in widths.values()):  # each one rules out a default for the others
             filled |= widths
         return replace(self, **filled)
+
+    def at_size(self, video_tokens: int) -> "Settings":
+        """These settings with the densities that `quality` gives a video of this length, where none was given."""
+        if self.quality is None or not self._follows_level:
+            return self
+        level = LEVELS[self.quality].at(video_tokens)
+        density, warmup = self.density or level.density, self.warmup_density
+        if warmup is None and self.dense_steps and not self.always_dense:
+            warmup = max(level.warmup_density, density)
+        return replace(self, density=density, warmup_density=warmup)
+
+    @property
+    def _follows_level(self) -> bool:
+        return self.quality is not None and {"density", "warmup_density"} <= set(self.mask.takes)
 
     @property
     def mask(self) -> Mask:
@@ -122,9 +153,8 @@ class Settings:
         return range(first, max(first, total - _whole_steps(self.dense_last_steps, total)))
 
     def warmup_steps(self, total: int) -> range:
-        """The steps that run at `warmup_density`."""
-        end = min(_whole_steps(self.dense_steps, total), total - _whole_steps(self.dense_last_steps, total))
-        return range(0 if self.warmup_density is None else end)
+        """The first steps, which run at the warm-up's density, or dense if it has none."""
+        return range(min(_whole_steps(self.dense_steps, total), total - _whole_steps(self.dense_last_steps, total)))
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, in the types that JSON has."""

@@ -76,6 +76,7 @@ class Handle:
 def apply(
     pipe: Any,
     *,
+    quality: str | None = None,
     dense_steps: int | float | None = None,
     dense_last_steps: int | float | None = None,
     dense_layers: int | None = None,
@@ -99,6 +100,8 @@ def apply(
 
     Args:
         pipe: A pipeline, or a bare transformer.
+        quality: `"fast"`, `"balanced"` or `"best"`: adaptive attention, with a density and a warm-up that suit the
+            run's length and size. Any other setting overrides its part. Without it, the published radial mask runs.
         dense_steps: The first steps that stay dense: an int counts them, and a float is a fraction of the run.
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.

@@ -1,0 +1,55 @@
+"""Running the linear layers of a transformer's blocks in fp8, through torchao."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from radial_attn.backends.machine import arch_of, why_no_import
+from radial_attn.errors import InputError
+
+_LEAST_ACTIVATION = 1e-12  # torchao divides a row by its largest value, so a row of zeros would become NaN
+_LEFT_ALONE = ("norm", "mod", "lora_")  # modulation is cheap and sensitive, and a LoRA's factors are thin
+
+
+def check_fp8(device: torch.device) -> None:
+    """Raise unless fp8 linears can run on this device."""
+    if (arch := arch_of(device)) < 89:
+        raise InputError(
+            "fp8 linears need an NVIDIA GPU of sm89 (RTX 40 series, L40, H100) or later, "
+            f"not {f'sm{arch}' if arch else repr(device.type)}; run without them"
+        )
+    if fault := why_no_import("torchao", "pip install torchao"):
+        raise InputError(f"fp8 linears need torchao: {fault}")
+
+
+def quantize_linears(model: nn.Module, device: torch.device | None = None) -> None:
+    """Give the linear layers in a bfloat16 model's blocks fp8 weights and activations, with a scale for each row.
+
+    Load any LoRA first; it stays in bfloat16. With a `device`, each layer visits it to be quantised, which is quicker
+    for a model that is kept on the CPU.
+    """
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    # A weight's row of zeros would become NaN too, and torchao has no bound for those.
+    layers = [
+        layer for layer in block_linears(model) if layer.weight.dtype == torch.bfloat16 and layer.weight.any(1).all()
+    ]
+    if not layers:
+        raise InputError(f"fp8 linears need bfloat16 weights, and {type(model).__name__}'s blocks have none")
+    # Left on, torchao's settings for Inductor make one block take minutes to compile.
+    config = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), activation_value_lb=_LEAST_ACTIVATION, set_inductor_config=False
+    )
+    for layer in layers:
+        home = layer.weight.device
+        quantize_(layer.to(device or home), config)
+        layer.to(home)
+
+
+def block_linears(model: nn.Module) -> Iterator[nn.Linear]:
+    """The layers of attention and of the feed-forward networks, which hold nearly all of a transformer's weights."""
+    for blocks in model.children():
+        for name, layer in blocks.named_modules() if isinstance(blocks, nn.ModuleList) else ():
+            if isinstance(layer, nn.Linear) and not any(word in name for word in _LEFT_ALONE):
+                yield layer

@@ -1,4 +1,4 @@
-"""Score the quality settings end to end on the built-in model: python examples/quality_builtin.py [--seeds 16]
+"""Score the settings end to end on the built-in model: python examples/quality_builtin.py [--seeds 16] [--only ROW]
 
 Each video is set against the dense one from the same prompt and seed. The model is a small demonstration, so this is no
 evidence about large ones.
@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,24 +17,26 @@ import radial_attn
 from radial_attn.benchmark import similarity
 
 COLOURS, SHAPES = ("red", "green", "blue", "yellow", "purple", "white"), ("ball", "square", "ring")
+ROWS: dict[str, dict[str, Any]] = {
+    "dense": {"dense_steps": 1.0},
+    "plain": {"measure": True},
+    "far-field": {"far_field": True},
+    "budget-0.8": {"min_recall": 0.8},
+    "budget-0.9": {"min_recall": 0.9},
+    "both": {"min_recall": 0.9, "far_field": True},
+    "calibrated": {"min_recall": 0.9, "measure": True},
+    "adaptive-0.2": {"pattern": "adaptive", "density": 0.2},
+    **{level: {"quality": level} for level in ("fast", "balanced", "best")},
+}
 
 
-def main(seeds: int, folder: Path, **options: Any) -> None:
-    """`options` go to every call of `generate`."""
+def main(seeds: int, folder: Path, only: Sequence[str] = (), **options: Any) -> None:
+    """`options` go to every call of `generate`. The dense and the plain row always run."""
     generate = partial(radial_attn.generate, output=folder / "video.mp4", **options)
-    calibration = folder / "calibration.safetensors"
-    generate("a white square", seed=1000, min_recall=0.9, save_calibration=calibration)
-    variants: dict[str, dict[str, Any]] = {
-        "dense": {"dense_steps": 1.0},
-        "plain": {"measure": True},
-        "far field": {"far_field": True},
-        "budget 0.8": {"min_recall": 0.8},
-        "budget 0.9": {"min_recall": 0.9},
-        "both": {"min_recall": 0.9, "far_field": True},
-        "calibrated": {"min_recall": 0.9, "calibration": calibration, "measure": True},
-        **{f"adaptive {share}": {"pattern": "adaptive", "density": share} for share in (0.1, 0.2, 0.3)},
-        "warmup 0.5": {"pattern": "adaptive", "density": 0.2, "warmup_density": 0.5},
-    }
+    variants = {name: dict(ROWS[name]) for name in ("dense", "plain", *(only or ROWS))}
+    if "calibrated" in variants:
+        variants["calibrated"]["calibration"] = calibration = folder / "calibration.safetensors"
+        generate("a white square", seed=1000, min_recall=0.9, save_calibration=calibration)
     rows = defaultdict(list)
     for seed in range(seeds):
         prompt = f"a {COLOURS[seed % 6]} {SHAPES[(seed + seed // 6) % 3]}"
@@ -59,5 +62,7 @@ def main(seeds: int, folder: Path, **options: Any) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=16)
+    parser.add_argument("--only", action="append", default=[], choices=ROWS, help="It may be repeated.")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(parser.parse_args().seeds, Path(folder))
+        main(given.seeds, Path(folder), given.only)

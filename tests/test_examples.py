@@ -33,7 +33,7 @@ def run(tmp_path, monkeypatch):
 
 def rows_of(text):
     """The numbers of each line that starts with a name, by that name. A later line replaces an earlier one."""
-    found = re.findall(r"^ *([a-z]+(?: [a-z]+)?(?: 0\.\d)?)  +((?:(?:[\d.]+|nan|inf) *)+)", text, re.MULTILINE)
+    found = re.findall(r"^ *([a-z]+(?:[ -][a-z]+)?(?:[ -]0\.\d)?)  +((?:(?:[\d.]+|nan|inf) *)+)", text, re.MULTILINE)
     return {name.strip(): [float(number) for number in numbers.split()] for name, numbers in found}
 
 

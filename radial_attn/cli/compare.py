@@ -1,39 +1,79 @@
 """`radial-attn compare`."""
 
-from typing import Any
+import shlex
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from radial_attn import demo, generation
 from radial_attn.cli.console import say
-from radial_attn.cli.flags import with_flags
+from radial_attn.cli.flags import flag, with_flags
 from radial_attn.cli.generate import DEFAULTS, FLAGS, parsed
+from radial_attn.errors import InputError
+
+if TYPE_CHECKING:
+    from radial_attn.benchmark import Similarity
 
 _NOT_IN_COMPARE = ("prompt_file", "measure", "query", "use_sequence_parallel", "ulysses_degree")
 _COMPARE_FLAGS = {
     heading: {name: kind for name, kind in flags.items() if name not in _NOT_IN_COMPARE}
     for heading, flags in FLAGS.items()
 }
+_COMPARING = {
+    "also": flag(
+        list[str] | None,
+        'Another setting to score against the same dense video, as its flags in quotes: --also "--quality fast". '
+        "It may be repeated.",
+        metavar="FLAGS",
+    ),
+    "floor": flag(bool, "Make a second dense video, to show what rounding alone changes.", "--floor/--no-floor"),
+}
 
 
-@with_flags(_COMPARE_FLAGS, DEFAULTS)
-def compare(prompt: str | None, **flags: Any) -> None:
-    """Make one video with dense and with radial attention, and measure the difference.
+@with_flags({**_COMPARE_FLAGS, "Comparing": _COMPARING}, {**DEFAULTS, "floor": True})
+def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: Any) -> None:
+    """Make one video with dense and with sparse attention, and measure the difference.
 
-    It writes the two side by side. Beside that file go NAME.json, with PSNR and SSIM by frame, and NAME-recall.png.
+    It writes them side by side, over their difference. Beside that file go NAME.json, with PSNR and SSIM by frame, and
+    NAME-recall.png.
     """
-    result = generation.compare(prompt, **parsed(flags))
-    scores, seconds = result.scores, result.denoising_seconds
-    worst = scores.psnr_by_frame.index(min(scores.psnr_by_frame))
+    result = generation.compare(prompt, also=[*map(_setting, also or ())], floor=floor, **parsed(flags))
+    dense_seconds = result.denoising_seconds["dense"]
+    typer.echo(f"{result.report}\nAgainst dense attention, which denoised in {dense_seconds:.1f} s:")
+    for trial in result.trials:
+        seconds = trial.denoising_seconds
+        typer.echo(f"  {trial.name}: {seconds:.1f} s ({dense_seconds / seconds:.2f}x)\n    {_scores(trial.scores)}")
+    if result.floor is not None:
+        typer.echo(f"  the floor, from dense attention with other rounding:\n    {_scores(result.floor)}")
     typer.echo(
-        f"{result.report}\n"
-        f"Against dense: PSNR {scores.psnr:.1f} dB and SSIM {scores.ssim:.4f}; at worst, in frame {worst}, "
-        f"{scores.psnr_by_frame[worst]:.1f} dB and {scores.ssim_by_frame[worst]:.4f}\n"
-        f"Denoising took {seconds['dense']:.1f} s dense and {seconds['radial']:.1f} s radial "
-        f"({seconds['dense'] / seconds['radial']:.2f}x), any compiling included\n"
-        f"Wrote {', '.join(map(typer.format_filename, result.files))}"
+        f"Times include measuring and any compiling.\nWrote {', '.join(map(typer.format_filename, result.files))}"
     )
     if result.report.recall is None:
         say("warning: no call ran sparse, so there is no recall map")
     if flags["model"] is None:
         typer.echo(demo.NOTICE)
+
+
+def _setting(text: str) -> dict[str, Any]:
+    """The keywords that one `--also` stands for."""
+
+    @with_flags(_COMPARE_FLAGS, {"backend": DEFAULTS["backend"]})
+    def keywords(**flags: Any) -> dict[str, Any]:
+        return parsed(flags)
+
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"cannot read --also {text!r}: {str(error).lower()}") from None
+    app = typer.Typer(add_completion=False)
+    app.command(add_help_option=False)(keywords)
+    given, usual = (typer.main.get_command(app).main(one, standalone_mode=False) for one in (words, []))
+    return {name: value for name, value in given.items() if value != usual[name]}
+
+
+def _scores(scores: "Similarity") -> str:
+    worst = scores.psnr_by_frame.index(min(scores.psnr_by_frame))
+    return (
+        f"PSNR {scores.psnr:.1f} dB and SSIM {scores.ssim:.4f}; at worst, in frame {worst}, "
+        f"{scores.psnr_by_frame[worst]:.1f} dB and {scores.ssim_by_frame[worst]:.4f}"
+    )

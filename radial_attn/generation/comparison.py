@@ -1,116 +1,193 @@
-"""`compare`: one seed with radial and with dense attention, and what is written about the two."""
+"""`compare`: one seed with dense attention and with one or more settings, and what is written about them."""
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from radial_attn import __version__
-from radial_attn.adapters import apply
+from radial_attn.adapters import Handle, apply
+from radial_attn.backends import Problem, choose_backend
 from radial_attn.benchmark.video_metrics import Similarity, similarity
-from radial_attn.errors import InputError
+from radial_attn.errors import InputError, true_or_false
 from radial_attn.generation.api import check_outputs, checked_prompt
-from radial_attn.generation.job import make_job
+from radial_attn.generation.job import Job, make_job
 from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.render import render
 from radial_attn.io.files import write_json
 from radial_attn.io.video_writer import write_video
+from radial_attn.plotting.panels import comparison_video
 from radial_attn.runtime.report import Report
+from radial_attn.runtime.route import STOCK_BACKEND
+from radial_attn.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
+_SHARED = ("compile", "measure")  # the same in all runs, so that their times can be set against each other
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One setting's video, scored against the dense one. Its seconds include any compiling."""
+
+    name: str
+    scores: Similarity
+    denoising_seconds: float
+    report: Report
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One seed with radial and with dense attention.
+    """One seed with dense attention and with each setting.
 
     Attributes:
-        scores: PSNR and SSIM of the radial video against the dense one.
-        denoising_seconds: Under `"dense"` and `"radial"`, with any compiling.
-        report: That of the radial run, with its recall map.
-        files: The two videos side by side, the JSON record, and the recall map unless no call ran sparse.
+        scores: PSNR and SSIM of the first setting's video against the dense one.
+        denoising_seconds: Under `"dense"`, and the first setting's under `"radial"`, with any compiling.
+        report: That of the first setting's run, with its recall map.
+        files: The videos side by side, the JSON record, and the recall map unless no call ran sparse.
+        trials: Every setting, the first included.
+        floor: The scores of a second dense video that differs only in rounding, unless that was left out.
     """
 
     scores: Similarity
     denoising_seconds: dict[str, float]
     report: Report
     files: list[Path]
+    trials: list[Trial] = field(default_factory=list)
+    floor: Similarity | None = None
 
 
-def compare(prompt: str | None = None, **options: Any) -> Comparison:
-    """Make one video with radial and with dense attention, write them side by side, and measure the difference.
+def compare(
+    prompt: str | None = None, *, also: Sequence[Mapping[str, Any]] = (), floor: bool = True, **options: Any
+) -> Comparison:
+    """Make one video with sparse and with dense attention, write them side by side, and measure the difference.
 
     Args:
         prompt: What the video shows. Only the built-in model has a default.
+        also: More settings to score against the same dense video, each as keywords of `apply`.
+        floor: Whether to make a second dense video with another kernel, which shows what rounding alone changes.
         **options: As for `generate`. The other files go beside `output`, which is `compare.mp4` by default.
 
     Raises:
         InputError: An option, a file or the model cannot be used, or the process is one of several.
 
     Example:
-        >>> result = compare("a red ball", height=64, width=64, frames=33, steps=4, backend="reference")
-        >>> result.scores.psnr > 20
-        True
+        >>> size = {"height": 64, "width": 64, "frames": 33, "steps": 4}
+        >>> result = compare("a red ball", backend="reference", also=[{"quality": "fast"}], **size)
+        >>> [trial.name for trial in result.trials]
+        ['backend reference', 'quality fast']
     """
     ranks, given = Ranks.from_environment(), Options.of(**{**options, "measure": True})
+    true_or_false("floor", floor)
     if ranks.count > 1:
         raise InputError("compare runs in one process; start it without torchrun")
     if given.query is not None:
         raise InputError("compare draws no --query; use generate")
-    if given.settings.get("pattern") == "dense":
-        raise InputError("compare makes the dense video itself; leave out --pattern dense")
-    prompt, job, video_path = checked_prompt(prompt, given), make_job(given, ranks), given.output or Path("compare.mp4")
+    prompt, settings = checked_prompt(prompt, given), _all_settings(given.settings, also)
+    jobs = [make_job(given, ranks)]
+    jobs += [make_job(replace(given, settings=one, save_calibration=None), ranks) for one in settings[1:]]
+    job, video_path = jobs[0], given.output or Path("compare.mp4")
     json_path, map_path = (video_path.parent / (video_path.stem + ending) for ending in (".json", "-recall.png"))
     beside = {"--output for the scores": json_path, "--output for the recall map": map_path}
-    check_outputs(given, job, {"--output": video_path, **beside})
+    for one in jobs:
+        check_outputs(given, one, {"--output": video_path, **beside})
 
     logger.info("Loading %s", job.summary())
-    pipe = load_pipeline(job)
-    # Radial goes first, so a refusal comes early, and the kernels that both runs use are built on its clock.
-    pipe.set_progress_bar_config(desc="Radial", unit="step")
-    handle = apply(pipe, **vars(job.settings))
-    radial = render(pipe, job, prompt, given.seed)
-    pipe.set_progress_bar_config(desc="Dense", unit="step")
-    apply(pipe, dense_steps=1.0, compile=job.settings.compile)  # exact, whatever the radial run's backend
-    dense = render(pipe, job, prompt, given.seed)
-    assert radial.frames is not None and dense.frames is not None
+    runner = _Runner(load_pipeline(job), job, prompt, given.seed)
+    # Dense goes last, so a refusal comes early, and the kernels that it shares are built on the others' clock.
+    runs = [runner.run(_name(one), **vars(own.settings)) for one, own in zip(settings, jobs, strict=True)]
+    dense = runner.run("dense", dense_steps=1.0, compile=job.settings.compile)  # exact, whatever the others' backend
+    twin = runner.rounded_otherwise(dense) if floor else None
 
-    write_video(_side_by_side(dense.frames, radial.frames), video_path, job.fps)
-    report = replace(handle.report(), model=job.checkpoint.preset.name)
-    scores, written = similarity(dense.frames, radial.frames), [video_path, json_path]
-    record: dict[str, Any] = {
-        "radial_attn": __version__,
-        "model": given.model,
-        "prompt": prompt,
-        "seed": given.seed,
-    }
-    seconds = {"dense": dense.denoising_seconds, "radial": radial.denoising_seconds}
-    record |= {**job.to_dict(), **_json_scores(scores), "denoising_seconds": seconds, "report": report.to_dict()}
-    write_json(json_path, COMPARISON_VERSION, record)
-    if report.recall is not None:
-        report.recall.draw(map_path)
+    shown = [(run.name, run.frames) for run in runs]
+    write_video(comparison_video(dense.frames, shown, twin and twin.frames), video_path, job.fps)
+    trials = [Trial(run.name, similarity(dense.frames, run.frames), run.seconds, run.report) for run in runs]
+    first, written = trials[0], [video_path, json_path]
+    seconds = {"dense": dense.seconds, "radial": first.denoising_seconds}
+    rounding = None if twin is None else similarity(dense.frames, twin.frames)
+    records = [_record(trial, own) for trial, own in zip(trials, jobs, strict=True)]
+    record = {"radial_attn": __version__, "model": given.model, "prompt": prompt, "seed": given.seed, **job.to_dict()}
+    record |= {**records[0], "denoising_seconds": seconds, "also": records[1:]}
+    write_json(json_path, COMPARISON_VERSION, {**record, "floor": rounding and _json_scores(rounding)})
+    if first.report.recall is not None:
+        first.report.recall.draw(map_path)
         written.append(map_path)
     if given.save_calibration is not None:
-        handle.save_calibration(given.save_calibration)
-    return Comparison(scores, seconds, report, written)
+        runs[0].handle.save_calibration(given.save_calibration)
+    return Comparison(first.scores, seconds, first.report, written, trials, rounding)
 
 
-def _side_by_side(dense: np.ndarray, radial: np.ndarray) -> np.ndarray:
-    """The two videos under a strip that names them."""
-    frames, height, width, _ = dense.shape
-    size = max(8, height // 48 * 2)  # even, as the codecs need
-    strip = Image.new("RGB", (2 * width, 2 * size))
-    for place, name in ((0.5, "dense"), (1.5, "radial")):
-        ImageDraw.Draw(strip).text((place * width, size), name, anchor="mm", font_size=1.4 * size)
-    strips = np.broadcast_to(np.asarray(strip), (frames, 2 * size, 2 * width, 3))
-    return np.concatenate([strips, np.concatenate([dense, radial], axis=2)], axis=1)
+def _all_settings(first: Mapping[str, Any], also: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    if not isinstance(also, list | tuple) or not all(isinstance(one, Mapping) for one in also):
+        raise InputError(f"also must be a list of settings, such as [{{'quality': 'fast'}}], not {also!r}")
+    own = {setting.name for setting in fields(Settings)}.difference(_SHARED)
+    if shared := {name for one in also for name in one} - own:
+        raise InputError(f"--also takes only settings of attention that may differ between runs, not {min(shared)!r}")
+    common = {name: first[name] for name in _SHARED if name in first}
+    settings = [first, *({name: value for name, value in one.items() if value is not None} | common for one in also)]
+    if any(one.get("pattern") == "dense" for one in settings):
+        raise InputError("compare makes the dense video itself; leave out --pattern dense")
+    return settings
+
+
+def _name(settings: Mapping[str, Any]) -> str:
+    """The settings that were given, in a few words."""
+    usual = {**vars(Settings()), "pattern": "radial"}
+    changed = {name: value for name, value in settings.items() if name not in _SHARED and value != usual[name]}
+    words = (name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items())
+    return ", ".join(words) or "radial"
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    frames: np.ndarray
+    seconds: float
+    report: Report
+    handle: Handle
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """Makes the same video again and again, under other settings."""
+
+    pipe: Any
+    job: Job
+    prompt: str
+    seed: int
+
+    def run(self, name: str, **settings: Any) -> _Run:
+        self.pipe.set_progress_bar_config(desc=name, unit="step")
+        with apply(self.pipe, **settings) as handle:
+            made = render(self.pipe, self.job, self.prompt, self.seed)
+        assert made.frames is not None
+        report = replace(handle.report(), model=self.job.checkpoint.preset.name)
+        return _Run(name, made.frames, made.denoising_seconds, report, handle)
+
+    def rounded_otherwise(self, dense: _Run) -> _Run:
+        """Dense attention again: by the host's kernel if ours ran it, and by ours if the host's did."""
+        place, config = self.job.placement, self.job.checkpoint.preset.config
+        if dense.report.dense_backend != STOCK_BACKEND:  # `reference` runs no dense step itself
+            return self.run("floor", dense_steps=1.0, backend="reference", compile=self.job.settings.compile)
+        ours = choose_backend("auto", Problem(place.device, place.dtype, config["attention_head_dim"])).name
+        every_block = {"pattern": "adaptive", "density": 1.0, "dense_steps": 0, "dense_layers": 0}
+        return self.run("floor", backend=ours, compile=self.job.settings.compile, **every_block)
+
+
+def _record(trial: Trial, job: Job) -> dict[str, Any]:
+    return {
+        "name": trial.name,
+        "attention": job.to_dict()["attention"],
+        **_json_scores(trial.scores),
+        "denoising_seconds": trial.denoising_seconds,
+        "report": trial.report.to_dict(),
+    }
 
 
 def _json_scores(scores: Similarity) -> dict[str, Any]:

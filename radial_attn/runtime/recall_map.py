@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from radial_attn.errors import InputError
-from radial_attn.io.files import replacing
 
 Table = list[list[float]]
 
@@ -49,20 +48,10 @@ class RecallMap:
         return "\n".join(lines)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
-        """Write the heat maps of recall and density as a PNG."""
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+        """Write the heat map of recall as a PNG, with that of density if the heads differ in it."""
+        from radial_attn.plotting.figures import save_picture
+        from radial_attn.plotting.recall_plot import draw_recall
 
         if Path(path).suffix.lower() != ".png":
             raise InputError(f"cannot write {os.fspath(path)!r}: the map is a PNG, so end the name with .png")
-        size = 5.5 + 0.3 * len(self.mean[0]), 1.8 + 0.16 * len(self.layers)
-        figure = Figure(figsize=size, dpi=110, layout="constrained")
-        panels = figure.subplots(1, 2, sharey=True)
-        titles = "Recall: attention weight kept", "Density: blocks kept"
-        for axes, table, title in zip(panels, (self.mean, self.density), titles, strict=True):
-            figure.colorbar(axes.imshow(table, vmin=0, vmax=1, aspect="auto"), ax=axes)
-            axes.set(title=title, xlabel="Head")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        panels[0].set_yticks(range(len(self.layers)), self.layers, fontsize=8, parse_math=False)
-        with replacing(path) as draft:
-            figure.savefig(draft, format="png")
+        save_picture(draw_recall(self.layers, self.mean, self.density, f"Recall is {self.summary()}"), Path(path))

@@ -1,6 +1,6 @@
 """`Report`: what ran."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from radial_attn.grid import TokenGrid
@@ -30,6 +30,8 @@ class Report:
         notes: Why attention ran dense where sparse might be expected, and other warnings.
         recall: What `measure` or `min_recall` found in the sparse calls.
         error: What `measure` found of their error against dense attention.
+        attention_seconds: The time that all the calls took. None if any was compiled, or left to another tool.
+        run_seconds: With that, the time from the start of the first call to the end of the last.
 
     Example:
         >>> import radial_attn
@@ -53,6 +55,8 @@ class Report:
     notes: tuple[str, ...] = ()
     recall: RecallMap | None = None
     error: LayerErrors | None = None
+    attention_seconds: float | None = field(default=None, compare=False)
+    run_seconds: float | None = field(default=None, compare=False)
 
     @property
     def calls(self) -> int:
@@ -63,6 +67,11 @@ class Report:
     def saved_share(self) -> float:
         """The share of self-attention's FLOPs that was skipped, over dense and sparse calls together."""
         return self.saved_flops / self.dense_flops if self.dense_flops else 0.0
+
+    @property
+    def attention_share(self) -> float | None:
+        """The share of `run_seconds` that went to self-attention."""
+        return self.attention_seconds / self.run_seconds if self.attention_seconds and self.run_seconds else None
 
     def to_dict(self) -> dict[str, Any]:
         """The report in the types that JSON has, with a `version`."""
@@ -76,6 +85,7 @@ class Report:
             **parts,
             "notes": list(self.notes),
             "saved_share": self.saved_share,
+            "attention_share": self.attention_share,
         }
 
     def __str__(self) -> str:

@@ -26,6 +26,7 @@ from radial_attn.ops.attention import refined_attention, sparse_attention
 from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall
 from radial_attn.runtime.settings import Settings
+from radial_attn.runtime.stopwatch import Span, timed
 
 DenseAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 STOCK_BACKEND = "stock"  # in a report, the host's own attention
@@ -52,6 +53,7 @@ class CallRecord:
         recalls: The probe's results: one, or one for each sample of a model that attends them in turn.
         errors: Likewise.
         densities: Likewise, those of the `DeviceLayout`s.
+        spans: Likewise, when the call began and ended, unless it was compiled.
     """
 
     def __init__(self, planned_choice: Tensor | None = None) -> None:
@@ -59,6 +61,14 @@ class CallRecord:
         self.recalls: tuple[Tensor, ...] = ()
         self.errors: tuple[Tensor, ...] = ()
         self.densities: tuple[Tensor, ...] = ()
+        self.spans: tuple[Span, ...] = ()
+
+    def time(self, call: Callable[[], Tensor], device: torch.device) -> Tensor:
+        """Make the call, and keep its span."""
+        out, spans = timed(call, device)
+        if spans:
+            self.spans += spans
+        return out
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,18 @@ class Route:
         dense: DenseAttention,
     ) -> Tensor:
         """Tensors are `[batch, tokens, heads, head_dim]`. They may lack the end of the text, as Mochi's do."""
+        return record.time(lambda: self._attend(record, q, k, v, kv_lengths, scale, dense), q.device)
+
+    def _attend(
+        self,
+        record: CallRecord,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        dense: DenseAttention,
+    ) -> Tensor:
         recall, tokens = None, q.shape[1]
         if (probe := self.probe) is not None and probe.layout is not None:
             recall = sampled_recall(q, k, probe.layout, probe.video, kv_lengths, scale, probe.use_kernels)

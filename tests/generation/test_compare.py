@@ -25,7 +25,8 @@ def test_it_shows_and_scores_the_two_videos_that_generate_makes(compare, generat
     dense, radial = generate(SPARSE, "--pattern dense").frames, generate(SPARSE, "--far-field").frames
     result = compare(SPARSE, "--far-field", ["-o", "a $cat, 100%.v2.mp4"])
     assert len(result.pipes) == 1 and not np.array_equal(dense, radial)
-    assert np.array_equal(result.frames[:, -128:], np.concatenate([dense, radial], axis=2))
+    assert np.array_equal(result.frames[:, 16:144], np.concatenate([dense, radial], axis=2))
+    assert np.array_equal(result.frames[:, -128:, 176:], np.minimum(4 * np.abs(dense.astype(int) - radial), 255))
     assert iio.imread("a $cat, 100%.v2.mp4").shape == result.frames.shape
     assert iio.imread("a $cat, 100%.v2-recall.png").shape[1] > 300
 
@@ -40,15 +41,30 @@ def test_it_shows_and_scores_the_two_videos_that_generate_makes(compare, generat
     assert f"PSNR {record['psnr']:.1f} dB" in result.out and "head 1" in result.out
 
 
+def test_several_settings_share_one_dense_run_and_its_floor(compare, generate):
+    size, other = "--height 128 --width 176 --frames 49 --guidance 1", "--quality fast --density 0.3 --dense-steps 0"
+    other += " --backend reference"
+    result = compare(size, "--dtype bfloat16 --far-field", ["--also", other])
+    assert np.array_equal(result.frames[:, 16:144, 352:], generate(size, "--dtype bfloat16", other).frames)
+    record = json.loads(Path("compare.json").read_bytes())
+    (also,) = record["also"]
+    assert also["attention"]["quality"] == "fast" and "far_field" not in also["attention"]
+    assert record["floor"]["psnr"] > also["psnr"] and result.frames[:, -128:, :176].any()
+    assert f"{also['name']}: " in result.out and f"PSNR {record['floor']['psnr']:.1f} dB" in result.out
+
+
 def test_equal_videos_give_valid_json_and_a_warning(compare):
-    result = compare("--backend auto")
+    result = compare("--backend auto --no-floor")
     assert result.status == 0 and "no recall map" in result.err and "PSNR inf dB" in result.out
     record = json.loads(Path("compare.json").read_bytes(), parse_constant=pytest.fail)
     assert (record["psnr"], record["psnr_by_frame"], record["ssim"]) == (None, [None] * 5, 1)
+    assert record["floor"] is None and not result.frames[:, -32:].any()
 
 
 def test_a_calibration_from_one_command_serves_the_other(compare, generate):
-    radial = compare(SPARSE, "--guidance 1 --min-recall 0.5 --save-calibration a.safetensors").frames[:, -128:, 176:]
+    radial = compare(SPARSE, "--guidance 1 --min-recall 0.5 --save-calibration a.safetensors --no-floor").frames[
+        :, 16:144, 176:
+    ]
     reused = generate(SPARSE, "--guidance 1 --min-recall 0.5 --calibration a.safetensors")
     assert np.array_equal(reused.frames, radial) and "recall" not in reused.out
     assert "recall" in generate(SPARSE, "--guidance 1 --min-recall 0.5 --save-calibration b.safetensors").out
@@ -67,6 +83,11 @@ def test_a_calibration_from_one_command_serves_the_other(compare, generate):
         ("-o absent/x.mp4", "does not exist"),
         ("-o taken.mp4", "a folder"),
         ("--min-recall 2", "at most 1"),
+        (["--also", "--seed 0"], "not 'seed'"),
+        (["--also", "--quality good"], "quality must be"),
+        (["--also", "--pattern dense"], "makes the dense video itself"),
+        (["--also", "fast"], "unexpected extra argument"),
+        (["--also", "--quality 'fast"], "no closing quotation"),
     ],
 )
 def test_bad_input(compare, flags, cause):

@@ -175,3 +175,27 @@ def test_a_copy_keeps_the_settings_and_the_step(copied):
 def test_bad_input(action, cause):
     with pytest.raises(InputError, match=cause):
         action()
+
+
+def test_the_report_has_the_time_of_attention_and_of_the_run(monkeypatch):
+    runtime, ticks = Runtime(**SPARSE), iter([1, 3, 4, 5, 9, 11])
+    assert runtime.report().attention_share is None
+    monkeypatch.setattr("radial_attn.runtime.stopwatch._now", lambda device: next(ticks))
+    with torch.no_grad():
+        Model(runtime)(torch.randn(1, GRID.tokens, 32))
+    report = runtime.report()
+    assert (report.attention_seconds, report.run_seconds, report.to_dict()["attention_share"]) == (5, 10, 0.5)
+
+
+@pytest.mark.gpu
+def test_attention_is_timed_on_the_gpu_without_making_the_host_wait():
+    runtime, (q, k, v) = Runtime(**{**SPARSE, "backend": "triton"}), tensors().to("cuda", torch.bfloat16)
+    runtime.attention(q, k, v, layer=0, grid=GRID)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        runtime.attention(q, k, v, layer=1, grid=GRID)
+        runtime.set_step(1, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    runtime.attention(q, k, v, layer=0, grid=GRID)
+    assert 0 < runtime.report().attention_share <= 1

@@ -135,7 +135,7 @@ class Runtime:
         gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
         routes = self.routes(grid, q.device, q.dtype, q.shape[3], gradients, is_padded=kv_lengths is not None)
         route, record = self.start_call(routes, str(depth), depth)
-        out = route.attend(record, q, k, v, kv_lengths, factor, partial(_torch_attention, kv_lengths, factor))
+        out = route.attend(record, q, k, v, kv_lengths, factor, partial(torch_attention, kv_lengths, factor))
         self._waiting.append((routes, FinishedCall(str(depth), route, record, 4 * q.numel() * grid.tokens)))
         if len(self._waiting) >= _MOST_UNCOUNTED:
             self._count_waiting()
@@ -244,7 +244,7 @@ class Runtime:
         return routes.sparse if self.step in sparse else None
 
 
-def _torch_attention(kv_lengths: Tensor | None, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def torch_attention(kv_lengths: Tensor | None, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     mask = None
     if kv_lengths is not None:
         valid = torch.arange(k.shape[1], device=k.device) < kv_lengths[:, None]

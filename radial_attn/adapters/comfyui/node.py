@@ -1,0 +1,106 @@
+"""The node: its inputs, and the one wrapper that it adds to a clone of the model."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from radial_attn.adapters.comfyui import host
+from radial_attn.adapters.comfyui.models import model_of
+from radial_attn.adapters.comfyui.run import Run
+from radial_attn.adapters.comfyui.schedule import Schedule
+from radial_attn.backends import BACKENDS
+from radial_attn.errors import InputError
+from radial_attn.masks import MASKS
+from radial_attn.runtime import Runtime
+from radial_attn.runtime.quality import LEVELS, WARMUP_SHARE
+
+_KEY = "radial_attn"
+_AUTOMATIC_AT_ZERO = ("density", "warmup_density", "decay_factor")
+
+
+def _advanced(kind: str | list[str], default: object, tooltip: str, **limits: float) -> tuple[Any, dict[str, Any]]:
+    return kind, {"default": default, "tooltip": tooltip, "advanced": True, **limits}
+
+
+_fraction = partial(_advanced, "FLOAT", min=0.0, max=1.0, step=0.01)
+
+# A saved workflow holds these values by position, so a new input goes last.
+_ADVANCED = {
+    "pattern": _advanced(
+        list(MASKS), "adaptive", "adaptive chooses blocks by their contents. The radial masks take no quality."
+    ),
+    "density": _fraction(0.0, "The share of blocks to keep. 0 leaves it to quality, or to the radial mask."),
+    "warmup_density": _fraction(0.0, "The share that adaptive attention keeps in the warm-up. 0 leaves it to quality."),
+    "dense_steps": _fraction(
+        WARMUP_SHARE, "The warm-up, as a fraction of the whole denoising, however many samplers share that."
+    ),
+    "dense_last_steps": _fraction(0.0, "The last fraction of the whole denoising, which runs dense."),
+    "dense_layers": _advanced("INT", 1, "The first layers, which run dense at every step.", min=0, max=1000),
+    "decay_factor": _advanced(
+        "FLOAT", 0.0, "Scales the bands of a radial mask. 0 takes the mask's own.", min=0.0, max=16.0, step=0.05
+    ),
+    "far_field": _advanced("BOOLEAN", False, "Lets the blocks that a radial mask skips take part through summaries."),
+    "backend": _advanced(
+        ["auto", *BACKENDS], "auto", "auto runs dense where sparse would be no faster. A named one runs or fails."
+    ),
+    "measure": _advanced("BOOLEAN", False, "Reports each layer's error against dense attention, at some cost in time."),
+}
+
+
+class RadialAttention:
+    """Model in, model out."""
+
+    CATEGORY = "model/patch"
+    DESCRIPTION = "Makes a video model's self-attention sparse. After each run, the sampler shows what ran sparse."
+    SEARCH_ALIASES = ("sparse attention", "adaptive attention")
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        quality = {"default": "balanced", "tooltip": "fast skips the most work, and best stays closest to dense."}
+        return {"required": {"model": ("MODEL",), "quality": (list(LEVELS), quality)}, "optional": _ADVANCED}
+
+    def patch(self, model: Any, quality: str, **advanced: Any) -> tuple[Any]:
+        """A clone of `model`, on which this node replaces any earlier one of its kind."""
+        model_of(model.get_model_object("diffusion_model"))
+        sample = partial(_sample, _settings(quality, advanced))
+        clone = model.clone()
+        clone.remove_wrappers_with_key("outer_sample", _KEY)
+        clone.add_wrapper_with_key("outer_sample", _KEY, sample)
+        return (clone,)
+
+
+def _settings(quality: str, advanced: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `Runtime`. They are checked here, before a model is loaded onto the GPU."""
+    settings = {name: advanced.get(name, options["default"]) for name, (_, options) in _ADVANCED.items()}
+    settings |= {name: settings[name] or None for name in _AUTOMATIC_AT_ZERO}
+    settings |= {name: float(settings[name]) for name in ("dense_steps", "dense_last_steps")}  # an int would count
+    settings["quality"] = quality if settings["pattern"] == "adaptive" else None
+    if settings["dense_steps"] + settings["dense_last_steps"] >= 1:
+        raise InputError("dense_steps and dense_last_steps cover the whole denoising; lower them, or bypass the node")
+    Runtime(**settings)
+    return settings
+
+
+def _sample(
+    settings: Mapping[str, Any],
+    executor: Any,
+    noise: Tensor,
+    latent: Tensor,
+    sampler: Any,
+    sigmas: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """ComfyUI's wrapper around one sampler's work. The guider's options are a copy that lasts as long as that."""
+    guider = executor.class_obj
+    part = guider.model_patcher.get_model_object
+    schedule = Schedule(sigmas[:-1].tolist() or sigmas.tolist(), part("model_sampling").percent_to_sigma)
+    run = Run(model_of(part("diffusion_model")).name, settings, schedule)
+    guider.model_options["transformer_options"]["wrappers"].setdefault("apply_model", {})[_KEY] = [run.apply_model]
+    out = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+    host.show(run.report())
+    return out

@@ -24,7 +24,7 @@ FAMILY = """
 from radial_attn.families.family import Family, patch_grid
 from radial_attn.families.preset import CAUTIOUS, Preset
 
-NAME, SETTINGS = "SkyReelsV2Transformer3DModel", {**CAUTIOUS, "decay_factor": 0.4}
+NAME, SETTINGS = "ToyTransformer", {**CAUTIOUS, "decay_factor": 0.4}
 TOY = Preset("toy", "toy/toy", NAME, {"patch_size": (1, 2, 2)}, SETTINGS, 128, 176, 49, 2, 1.0, 16)
 FAMILIES = (Family("Toy", ("blocks.*.attn1",), patch_grid, transformer_class=NAME, presets=(TOY,)),)
 """
@@ -44,7 +44,7 @@ from tests.adapters.oracle import SPARSE, assert_same, forward, layout, masked
 
 assert "toy" in radial_attn.backends.BACKENDS
 sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "num_layers": 1}
-model = diffusers.SkyReelsV2Transformer3DModel(text_dim=tiny.WIDTH, **sizes)
+model = type("ToyTransformer", (diffusers.WanTransformer3DModel,), {})(text_dim=tiny.WIDTH, **sizes)
 diagonal = radial_attn.BlockLayout.from_dense(torch.eye(18).bool(), 13 * 88, 64)
 for pattern, kept in [(None, layout(decay=0.4)), ("diagonal", diagonal)]:
     with masked(kept):

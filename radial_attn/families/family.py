@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -107,6 +107,9 @@ class Family:
         choose_preset: From a transformer's config and its pipeline's index, the nearest preset. By default, the first.
         shard_plan: What sequence parallelism splits. Without it, `parallelize` refuses the family.
         loading: What the commands need to know. `training` and `benchmark` serve `finetune` and `bench --model`.
+        unpadded_text: Whether the blocks see another length with each prompt. They are then compiled for any length.
+        skipped_layers: From the config and the inputs, the layers whose processors leave attention out on purpose.
+        why_dense: From the same, why this forward has to run dense and how to avoid that, or None. The user is told.
 
     Raises:
         InputError: A path has no `*`, or `grid` is not a function.
@@ -130,6 +133,9 @@ class Family:
     loading: Loading = Loading()
     training: Training | None = None
     benchmark: Benchmark | None = None
+    unpadded_text: bool = False
+    skipped_layers: Callable[[Any, Mapping[str, Any]], Collection[int]] | None = None
+    why_dense: Callable[[Any, Mapping[str, Any]], str | None] | None = None
 
     def __post_init__(self) -> None:
         for paths in (self.attention, self.side_attention):
@@ -159,11 +165,36 @@ class Family:
 
 def patch_grid(config: Config, inputs: Mapping[str, Any], text: tuple[str, ...] = ()) -> TokenGrid:
     """The grid of `[batch, channels, frames, height, width]` latents, followed by the named conditioning inputs."""
-    frames, rows, columns = (
-        n // p for n, p in zip(inputs["hidden_states"].shape[2:], patch_shape(config), strict=True)
-    )
-    return TokenGrid(frames, rows * columns, sum(inputs[name].shape[1] for name in text), columns=columns)
+    grid = grid_of_latents(config, inputs["hidden_states"].shape[2:])
+    return replace(grid, text_tokens=sum(inputs[name].shape[1] for name in text))
 
 
 def video_then_text(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
     return patch_grid(config, inputs, ("encoder_hidden_states",))
+
+
+def grid_of_latents(config: Config, size: Sequence[int]) -> TokenGrid:
+    """The grid of latents with these frames, height and width."""
+    frames, rows, columns = (n // p for n, p in zip(size, patch_shape(config), strict=True))
+    return TokenGrid(frames, rows * columns, columns=columns)
+
+
+def grid_within(tokens: int, start: int, frames: int, frame: int, columns: int | None) -> TokenGrid:
+    """The grid of a sequence of `tokens` in which the video begins at `start`, with `frame` tokens in each frame."""
+    grid = TokenGrid(frames, frame, columns=None if columns is None or frame % columns else columns)
+    if after := tokens - start - grid.video_tokens:
+        return replace(grid, text_tokens=after, leading_tokens=start)
+    return replace(grid, text_tokens=start, text_first=start > 0)
+
+
+def with_exact_frames(grid: TokenGrid, first: int = 0, last: int = 0) -> TokenGrid:
+    """A grid of video alone, with frames at its ends counted as conditioning. One frame at least stays video."""
+    if first + last >= grid.frames:
+        return grid
+    frame = grid.tokens_per_frame
+    return grid_within(grid.tokens, first * frame, grid.frames - first - last, frame, grid.columns)
+
+
+def leading_true(flags: Tensor) -> int:
+    """How many entries of a row of flags come before the first false one."""
+    return int(flags.bool().cumprod(0).sum())

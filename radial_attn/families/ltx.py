@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from radial_attn.errors import InputError
-from radial_attn.families.family import Config, Family, Loading
+from radial_attn.families.family import Config, Family, Loading, grid_within
 from radial_attn.families.preset import CAUTIOUS, Preset, transformer_size
 from radial_attn.grid import TokenGrid
 
@@ -43,11 +42,7 @@ def _grid_of_coordinates(coordinates: Tensor) -> TokenGrid:
     if (counts != counts[0]).any():
         raise InputError("video_coords must list the video frame by frame, with as many tokens in each frame")
     frame = int(counts[0])
-    columns = len(coordinates[2, start : start + frame].unique())
-    grid = TokenGrid(len(counts), frame, columns=None if frame % columns else columns)
-    if end == len(time):
-        return replace(grid, text_tokens=start, text_first=start > 0)
-    return replace(grid, text_tokens=len(time) - end, leading_tokens=start)
+    return grid_within(len(time), start, len(counts), frame, len(coordinates[2, start : start + frame].unique()))
 
 
 def _pipeline(index: Config, source: str) -> str | None:

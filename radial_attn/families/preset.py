@@ -28,6 +28,8 @@ class Preset:
             keeps it.
         vae_stride: Frames, and pixels of a side, that the VAE folds into one latent.
         text_tokens: Conditioning tokens that join self-attention, at the pipeline's default prompt length.
+        vae_clip: For a VAE that encodes a video in clips, the frames of one, and the latent frames that it drops from
+            the end of the video.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Preset:
     text_tokens: int = 0
     text_first: bool = False
     published_shift: float | None = None
+    vae_clip: tuple[int, int] | None = None
 
     @property
     def size_step(self) -> int:
@@ -54,7 +57,7 @@ class Preset:
         return self.vae_stride[1] * patch_shape(self.config)[1]
 
     def grid(self, height: int | None = None, width: int | None = None, frames: int | None = None) -> TokenGrid:
-        """The tokens of a video of this size, by default the preset's. Frames past a whole latent one are dropped."""
+        """The tokens of a video of this size, by default the preset's. Frames are rounded to whole latent ones."""
         height = whole_number("height", self.height if height is None else height)
         width = whole_number("width", self.width if width is None else width)
         frames = whole_number("frames", self.frames if frames is None else frames)
@@ -64,9 +67,23 @@ class Preset:
             raise InputError(
                 f"{self.name} needs height and width in multiples of {step}, not {height}x{width}; try {nearest}"
             )
-        latent_frames = ceil_div((frames - 1) // self.vae_stride[0] + 1, patch_shape(self.config)[0])
+        latent_frames = ceil_div(self._latent_frames(frames), patch_shape(self.config)[0])
         rows, columns = height // step, width // step
         return TokenGrid(latent_frames, rows * columns, self.text_tokens, self.text_first, columns=columns)
+
+    def whole_frames(self, frames: int) -> int:
+        """The count that the pipeline rounds `frames` to, because its VAE makes no other."""
+        stride = self.vae_stride[0]
+        if self.vae_clip is None:
+            return frames if (frames - 1) % stride == 0 else frames // stride * stride + 1
+        clip, dropped = self.vae_clip
+        return frames + (-dropped * stride - frames) % clip
+
+    def _latent_frames(self, frames: int) -> int:
+        if self.vae_clip is None:
+            return (frames - 1) // self.vae_stride[0] + 1
+        clip, dropped = self.vae_clip
+        return ceil_div(self.whole_frames(frames), clip) * ceil_div(clip, self.vae_stride[0]) - dropped
 
     def variant(self, name: str, checkpoint: str, config: Mapping[str, Any], **changes: Any) -> "Preset":
         """A sibling checkpoint, which differs in these entries of the config and these fields."""

@@ -6,7 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from radial_attn.families.family import Benchmark, Config, Family, Loading, Shard, Training, patch_grid
+from radial_attn.families.family import (
+    Benchmark,
+    Config,
+    Family,
+    Loading,
+    Shard,
+    Training,
+    leading_true,
+    patch_grid,
+    with_exact_frames,
+)
 from radial_attn.families.preset import Preset, patch_shape, transformer_size
 from radial_attn.grid import TokenGrid
 
@@ -79,9 +89,7 @@ def _vace_grid(config: Any, inputs: Mapping[str, Any]) -> TokenGrid:
     if control is None:
         return grid
     has_control = control[:, config["in_channels"] :].any(dim=(0, 1, 3, 4))
-    references = int(has_control.int().argmax()) // patch_shape(config)[0]
-    tokens = references * grid.tokens_per_frame
-    return replace(grid, frames=grid.frames - references, text_tokens=tokens, text_first=references > 0)
+    return with_exact_frames(grid, first=leading_true(~has_control.bool()) // patch_shape(config)[0])
 
 
 def _pipeline(index: Config, source: str) -> str | None:

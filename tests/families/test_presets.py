@@ -65,10 +65,16 @@ def test_another_pattern_brings_its_own_decay():
         ("mochi", TokenGrid(28, 1590, 256), 10.0),
         ("cogvideox", TokenGrid(13, 1350, 226, text_first=True), 5.6),
         ("ltx", TokenGrid(21, 352), 1.9),
+        ("ltx2", TokenGrid(16, 384), 18.9),
+        ("ltx2.3", TokenGrid(16, 384), 19.0),
+        ("kandinsky5", TokenGrid(31, 1536), 2.0),
+        ("minimax-h3", TokenGrid(37, 1008, 414, text_first=True), 33.1),
     ],
 )
 def test_a_preset_gives_the_real_token_grid_and_model_size(name, grid, billions):
     preset = named_preset(name)
+    if not hasattr(diffusers, preset.transformer_class):
+        pytest.skip(f"this diffusers has no {preset.transformer_class}")
     with torch.device("meta"):
         model = getattr(diffusers, preset.transformer_class)(**preset.config)
     assert preset.grid() == grid
@@ -80,6 +86,17 @@ def test_a_preset_is_found_from_its_own_config(name):
     preset = PRESETS[name]
     model_index = {"boundary_ratio": 0.875 if "a14b" in name else None}
     assert FAMILIES[preset.transformer_class].preset_for(preset.config, model_index) == preset
+
+
+def test_minimax_h3s_frames_are_rounded_as_its_pipeline_rounds_them():
+    rules, preset = (
+        pytest.importorskip("diffusers.modular_pipelines.minimax_h3.modular_pipeline"),
+        PRESETS["minimax-h3"],
+    )
+    for frames in range(1, 150):
+        whole = rules.align_num_frames(frames, 17, 5)
+        assert preset.whole_frames(frames) == whole
+        assert preset.grid(frames=frames).frames == rules.video_latent_num_frames(whole, 17, 5)
 
 
 def test_unknown_names_and_sizes_are_refused_with_the_fix():

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from radial_attn.adapters.diffusers.installer import Installer
+from radial_attn.adapters.diffusers.internals import progress_bar_owners
 from radial_attn.adapters.diffusers.model_tree import experts_of
 from radial_attn.adapters.diffusers.patch import Patch, patch_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
@@ -149,7 +150,7 @@ def apply(
     installer = Installer(runtime, family)
     patches = installer.install(pipe, experts)
     warn_if_spaces_are_lost(pipe)
-    if is_pipeline and hasattr(type(pipe), "progress_bar"):
+    if is_pipeline and progress_bar_owners(pipe):
         for patch in patches:
             patch.pipes.add(pipe)
         ProgressWatcher.install(pipe, installer)
@@ -185,8 +186,8 @@ def parallelize(pipe: Any, group: Any = None) -> Handle:
     patches = [patch for patch in map(patch_of, transformers) if patch]
     for patch in patches:
         patch.shard(group)
-    if (watcher := ProgressWatcher.of(pipe)) and watcher.installer:
-        watcher.installer.sharded, watcher.installer.group = True, group
+    for installer in filter(None, (watcher.installer for watcher in ProgressWatcher.all_of(pipe))):
+        installer.sharded, installer.group = True, group
     return Handle(patches)
 
 
@@ -195,4 +196,6 @@ def _experts(pipe: Any) -> dict[str, Any]:
         raise InputError(f"pass a loaded diffusers pipeline or transformer, not {pipe!r}")
     if experts := experts_of(pipe):
         return experts
+    if hasattr(pipe, "load_components"):
+        raise InputError(f"this {type(pipe).__name__} holds no transformer yet; call its load_components first")
     raise unsupported(f"{type(pipe).__name__}, which has no transformer,")

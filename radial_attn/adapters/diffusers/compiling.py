@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 
 # Each size takes up to two static graphs, dense and sparse. At torch's default of 8, a fifth size would run eagerly.
 _GRAPH_LIMIT = 256
@@ -12,18 +13,21 @@ _GRAPH_LIMIT = 256
 class CompiledCall:
     """Takes the place where `Module.compile` keeps its function, which copies and pickles of a module leave out."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, any_length: bool) -> None:
         self.previous = block._compiled_call_impl
-        self.compiled = torch.compile(block._call_impl, dynamic=False)
+        self.compiled = torch.compile(block._call_impl, dynamic=any_length)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=max(_GRAPH_LIMIT, torch._dynamo.config.recompile_limit)):
+        limit = max(_GRAPH_LIMIT, torch._dynamo.config.recompile_limit)
+        # With duck shapes, a graph would hold only while the first prompt's length equalled some other size.
+        no_duck_shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with torch._dynamo.config.patch(recompile_limit=limit), no_duck_shapes:
             return self.compiled(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
 
 
-def compile_block(block: Any) -> None:
+def compile_block(block: Any, any_length: bool = False) -> None:
     if not isinstance(block._compiled_call_impl, CompiledCall):
-        block._compiled_call_impl = CompiledCall(block)
+        block._compiled_call_impl = CompiledCall(block, any_length)
 
 
 def uncompile_block(block: Any) -> None:
@@ -36,5 +40,6 @@ def uncompile_block(block: Any) -> None:
 def _plain(value: Any) -> Any:
     """Hidden states with standard strides. The first block's often differ from the rest, which would cost a graph."""
     if isinstance(value, Tensor) and value.dim() == 3:
-        return value.contiguous().view(-1).view(value.shape)  # the views also reset the stride of a batch of one
+        value = value.contiguous().view(-1).view(value.shape)  # the views also reset the stride of a batch of one
+        return value if value.requires_grad else value.detach()  # a graph for any length looks at a view's base too
     return value

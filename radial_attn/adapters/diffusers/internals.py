@@ -30,3 +30,19 @@ def has_fused_projections(transformer: Any) -> bool:
 def offload_device(transformer: Any) -> Any:
     """The device to which an offloaded model moves its inputs, or None."""
     return getattr(getattr(transformer, "_hf_hook", None), "execution_device", None)
+
+
+def progress_bar_owners(pipe: Any) -> list[Any]:
+    """What has the `progress_bar` method of a pipeline's denoising loops: itself, or the blocks of a modular one."""
+    if hasattr(type(pipe), "progress_bar"):
+        return [pipe]
+    # From 0.37 on, `pipe.blocks` is a copy of the blocks that run.
+    own = getattr(pipe, "__dict__", {})
+    blocks = getattr(pipe, "sub_blocks", {}).values() or filter(None, [own.get("_blocks", own.get("blocks"))])
+    return [owner for block in blocks for owner in progress_bar_owners(block)]
+
+
+def steps_of_a_chunk(pipe: Any) -> int | None:
+    """For a pipeline whose one progress bar counts through several chunks of video, once the first has begun."""
+    is_chunked = any(base.__name__ == "Cosmos2_5_TransferPipeline" for base in type(pipe).__mro__)
+    return len(pipe.scheduler.timesteps) if is_chunked else None

@@ -1,10 +1,11 @@
-"""Finding a pipeline's transformers, and modules within them. Wan 2.2 has two experts, and either may be absent."""
+"""Finding a pipeline's transformers, and modules within them. A pipeline may have two, and either may be absent."""
 
 from typing import Any
 
 from torch import nn
 
-EXPERTS = ("transformer", "transformer_2")
+EXPERTS = ("transformer", "transformer_2")  # Wan 2.2's
+_COMPONENTS = (*EXPERTS, "transformer_ref")  # MiniMax-H3 has that one for runs with references
 
 
 def layer_prefix(expert: str) -> str:
@@ -13,7 +14,7 @@ def layer_prefix(expert: str) -> str:
 
 
 def expert_of_layer(name: str) -> str:
-    return EXPERTS[1] if name.startswith(layer_prefix(EXPERTS[1])) else EXPERTS[0]
+    return next((other for other in _COMPONENTS[1:] if name.startswith(layer_prefix(other))), EXPERTS[0])
 
 
 def experts_of(target: Any) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def experts_of(target: Any) -> dict[str, Any]:
     if isinstance(target, nn.Module):
         return {EXPERTS[0]: uncompiled(target)}
     found: dict[str, Any] = {}
-    for name in EXPERTS:
+    for name in _COMPONENTS:
         if isinstance(model := uncompiled(getattr(target, name, None)), nn.Module) and model not in found.values():
             found[name] = model
     return found

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ class _Forward:
     thread: int
     routes: Routes
     call_flops: int
+    skipped: Collection[int]  # the depths at which the model leaves attention out on purpose
 
 
 class Patch:
@@ -157,23 +158,32 @@ class Patch:
         dtype, is_padded = attention_dtype(latents.dtype, device), padding in ("masked", "squared")
         shards = None if self.sharding is None else self.sharding.start(grid, inputs, device)
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded)
+        family, config = self.family, getattr(transformer, "config", None)
+        if reason := family.why_dense and family.why_dense(config, inputs):
+            runtime.warn(f"attention ran dense because {reason}")
+            routes = replace(routes, no_gain=reason, stock=UNTOUCHED.route, dense=UNTOUCHED.route)
         dense_layers = runtime.settings.dense_layers or 0
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
         call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
-        self._forward = _Forward(threading.get_ident(), routes, call_flops)
+        skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()
+        self._forward = _Forward(threading.get_ident(), routes, call_flops, skipped)
+        is_opaque = family.unpadded_text and not gradients
         for site in self.sites:
             prefers_stock = has_chosen_backend(site.attention.processor)
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
             # A stock call is intercepted only to check it, so that what a sparse step would refuse is refused early.
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)
-            site.layer.start(UNTOUCHED if is_untouched else Redirection(route, grid.video_end, padding, shards), record)
+            redirection = Redirection(route, grid.video_end, padding, shards, is_opaque=is_opaque)
+            site.layer.start(UNTOUCHED if is_untouched else redirection, record)
+            if is_opaque:
+                site.layer.make_findable()
         if gradients:
             RouteKeeper.install(transformer)
         if runtime.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
             for block in self.blocks:
-                compile_block(block)
+                compile_block(block, any_length=is_opaque)
 
     @torch.compiler.disable
     def _after(self, transformer: Any, args: Any, output: Any) -> Any:
@@ -202,6 +212,8 @@ class Patch:
             layer, redirection = site.layer, site.layer.redirection or UNTOUCHED
             if layer.called:
                 self.runtime.reached.add(site.name)
+            if site.depth in forward.skipped and layer.called:
+                continue
             if cause := self._why_bypassed(site, redirection):
                 bypassed.append(cause)
             elif layer.called and (layer.intercepted or not layer.other_modes):  # or else guidance skipped the call
@@ -278,8 +290,9 @@ def patch_of(transformer: Any) -> Patch | None:
 
 
 def _head_shape(transformer: Any, attention: Any) -> tuple[int, int]:
-    heads = getattr(attention, "heads", None)
-    head_dim = getattr(getattr(transformer, "config", None), "attention_head_dim", None)
+    config = getattr(transformer, "config", None)
+    heads = getattr(attention, "heads", None) or getattr(attention, "num_heads", None)
+    head_dim = getattr(config, "attention_head_dim", None) or sum(getattr(config, "axes_dims", ()))  # Kandinsky's
     if heads and hasattr(attention, "inner_dim"):
         head_dim = attention.inner_dim // heads
     if not heads or not head_dim:

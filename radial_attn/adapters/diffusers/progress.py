@@ -3,10 +3,12 @@
 The scheduler's own index is offset in video-to-video and missing in some, and guidance makes forwards a poor count.
 """
 
+import copy
 from collections.abc import Iterator, Sized
 from typing import Any
 
 from radial_attn.adapters.diffusers.installer import Installer
+from radial_attn.adapters.diffusers.internals import progress_bar_owners, steps_of_a_chunk
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.adapters.diffusers.patch import patch_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
@@ -14,31 +16,49 @@ from radial_attn.errors import InputError
 
 
 class ProgressWatcher:
-    """Stands in for one pipeline's `progress_bar` method."""
+    """Stands in for the `progress_bar` method of one pipeline, or of one `block` of a modular pipeline."""
 
     installer: Installer | None = None
+    block: Any = None
 
-    def __init__(self, pipe: Any) -> None:
-        self.pipe = pipe
-        self.previous = vars(pipe).get("progress_bar")
+    def __init__(self, pipe: Any, owner: Any) -> None:
+        self.pipe, self.block = pipe, None if owner is pipe else owner
+        self.previous = vars(owner).get("progress_bar")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """`pipe.blocks` copies the blocks alone. Those copies get their own method back, and none of the weights."""
+        if self.block is not None and id(self.pipe) not in memo:
+            return copy.deepcopy(self._stock_method(), memo)
+        clone = memo[id(self)] = copy.copy(self)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    @property
+    def owner(self) -> Any:
+        return self.pipe if self.block is None else self.block
 
     @classmethod
-    def of(cls, pipe: Any) -> "ProgressWatcher | None":
-        watcher = vars(pipe).get("progress_bar")
-        return watcher if isinstance(watcher, cls) else None
+    def all_of(cls, pipe: Any) -> list["ProgressWatcher"]:
+        methods = (vars(owner).get("progress_bar") for owner in progress_bar_owners(pipe))
+        return [method for method in methods if isinstance(method, cls)]
 
     @classmethod
     def install(cls, pipe: Any, installer: Installer) -> None:
-        watcher = cls.of(pipe) or cls(pipe)
-        watcher.installer, pipe.progress_bar = installer, watcher
+        for owner in progress_bar_owners(pipe):
+            if not isinstance(vars(owner).get("progress_bar"), cls):
+                owner.progress_bar = cls(pipe, owner)
+            owner.progress_bar.installer = installer
 
     @classmethod
     def uninstall(cls, pipe: Any) -> None:
         """Give the method back, unless one of the pipeline's transformers still needs the step."""
-        if (watcher := cls.of(pipe)) and not any(map(patch_of, transformers_of(pipe))):
-            del pipe.progress_bar
+        for watcher in () if any(map(patch_of, transformers_of(pipe))) else cls.all_of(pipe):
+            del watcher.owner.progress_bar
             if watcher.previous is not None:
-                pipe.progress_bar = watcher.previous
+                watcher.owner.progress_bar = watcher.previous
+
+    def _stock_method(self) -> Any:
+        return self.previous or type(self.owner).progress_bar.__get__(self.owner)
 
     def runtimes(self) -> set[PipelineRuntime]:
         """The runs of the transformers that the pipeline holds now, after any new one has been patched."""
@@ -47,8 +67,7 @@ class ProgressWatcher:
         return {patch.runtime for patch in map(patch_of, transformers_of(self.pipe)) if patch}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        make = self.previous or type(self.pipe).progress_bar.__get__(self.pipe)
-        bar = make(*args, **kwargs)
+        bar = self._stock_method()(*args, **kwargs)
         given: dict[str, Any] = dict(zip(("iterable", "total"), args, strict=False), **kwargs)
         total = len(given["iterable"]) if isinstance(given.get("iterable"), Sized) else given.get("total")
         return _ProgressBar(bar, total, self) if total else bar
@@ -95,12 +114,14 @@ class _ProgressBar:
     def _advance(self, steps: int) -> None:
         self._done += steps
         self._follow()
+        total = steps_of_a_chunk(self._watcher.pipe) or self._total  # each chunk has its own warm-up
         for runtime in self._runtimes:
             if runtime.driver is not self:
                 raise InputError(
                     "another run started on this transformer before this one ended; give each thread its own pipeline"
                 )
-            runtime.advance(min(self._done, self._total - 1))
+            runtime.advance(min(self._done, self._total - 1) % total)
+            runtime.total = total
 
     def _end(self, finished: bool) -> None:
         for runtime in self._runtimes:

@@ -4,6 +4,7 @@ torch.compile traces this code. From a `Layer` it reads only what looks the same
 written needs no guard, so the record is kept without a recompile.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from radial_attn.errors import InputError
+from radial_attn.ops.plan_cache import planning_op
 from radial_attn.parallel import Shards
 from radial_attn.runtime.route import CallRecord, Route, attention_dtype
 
@@ -28,6 +30,8 @@ class Redirection:
         video_end: The tokens up to the end of the video, any that come before it included.
         text_padding: As in `Family`.
         intercepts: False leaves the stock processor wholly alone.
+        is_opaque: Compiled code leaves the call to an operator that reads the route as it runs. One graph then serves
+            every route and length, but has no gradients.
     """
 
     route: Route
@@ -35,9 +39,11 @@ class Redirection:
     text_padding: str | None = None
     shards: Shards | None = None
     intercepts: bool = True
+    is_opaque: bool = False
 
 
 UNTOUCHED = Redirection(Route(0), intercepts=False)
+_LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 
 
 class Layer:
@@ -45,6 +51,11 @@ class Layer:
 
     def __init__(self) -> None:
         self.start(None)
+
+    def make_findable(self) -> None:
+        """For opaque calls. The key is a tensor, because a graph would be compiled again for each number."""
+        if id(self) not in _LAYERS:
+            _LAYERS[id(self)], self.key = self, torch.tensor(id(self), device="cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer, ()  # it holds nothing that outlasts a forward
@@ -68,11 +79,17 @@ class Redirect(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is TORCH_ATTENTION and self.redirection.is_opaque and torch.compiler.is_compiling():
+            return self._opaque_attention(*args, **(kwargs or {}))
         if func is TORCH_ATTENTION:
             return self._attention(*args, **(kwargs or {}))
         if func is torch.Tensor.unflatten:  # torch.compile cannot trace the method under a mode
             func = torch.unflatten
         return func(*args, **(kwargs or {}))
+
+    def _opaque_attention(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        q, k, v = (t.to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
+        return _attend_on_layer(self.layer.key, self.text_mask, q, k, v, *args, **kwargs)
 
     def _attention(
         self,
@@ -124,6 +141,31 @@ class Redirect(TorchFunctionMode):
             )
         self.layer.mask_is_padding = (keys[:, :-1] >= keys[:, 1:]).all()
         return keys.sum(1, dtype=torch.int32) + (tokens - keys.shape[1])
+
+
+@planning_op("radial_attn::attend_on_layer")
+def _attend_on_layer(
+    layer_key: Tensor,
+    text_mask: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    layer = _LAYERS[int(layer_key)]
+    assert layer.redirection is not None
+    redirect = Redirect(layer, layer.redirection, text_mask)
+    out = redirect._attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return out.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+@_attend_on_layer.register_fake
+def _shape(layer_key: Tensor, text_mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((*query.transpose(1, 2).shape[:-1], value.shape[-1])).transpose(1, 2)
 
 
 def _check_call(redirection: Redirection, query: Tensor, dropout_p: float, is_causal: bool) -> None:

@@ -1,0 +1,35 @@
+"""Wan Animate, SkyReels-V2 and ChronoEdit, which have Wan's blocks and transformer classes of their own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from radial_attn.errors import InputError
+from radial_attn.families.family import Config, Family, leading_true, patch_grid, with_exact_frames
+from radial_attn.grid import TokenGrid
+
+_ATTENTION = ("blocks.*.attn1",)
+
+
+def _after_a_picture(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
+    """The first latent frame is the character to animate, or the picture to edit."""
+    return with_exact_frames(patch_grid(config, inputs), first=1)
+
+
+def _skyreels_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
+    """Under diffusion forcing each frame has a timestep, and history is the first frames, which have the lowest."""
+    if config.get("num_frame_per_block", 1) > 1:
+        raise InputError(
+            f"SkyReels-V2's diffusion forcing in blocks of {config['num_frame_per_block']} frames has a block-causal "
+            "mask, which sparse attention cannot apply; pass causal_block_size=1, or remove the patch"
+        )
+    grid, timestep = patch_grid(config, inputs), inputs["timestep"]
+    if not inputs["enable_diffusion_forcing"]:
+        return grid
+    return with_exact_frames(grid, first=leading_true(timestep[0] == timestep[0].min()))
+
+
+FAMILIES = (
+    Family("Wan Animate", _ATTENTION, _after_a_picture, transformer_class="WanAnimateTransformer3DModel"),
+    Family("SkyReels-V2", _ATTENTION, _skyreels_grid, transformer_class="SkyReelsV2Transformer3DModel"),
+    Family("ChronoEdit", _ATTENTION, _after_a_picture, transformer_class="ChronoEditTransformer3DModel"),
+)

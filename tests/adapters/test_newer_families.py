@@ -1,0 +1,242 @@
+"""The later families' pipelines, from prompt to latents, against stock attention under the same mask."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import radial_attn
+from radial_attn import InputError, TokenGrid
+from radial_attn.families import family_of
+from tests import tiny, tiny_newer
+from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked
+from tests.adapters.test_adaptive import ADAPTIVE, adapted
+from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
+from tests.adapters.test_families import LTX_SIZE, PICTURE
+
+pytestmark = pytest.mark.filterwarnings("error:radial_attn")
+PLAIN = {**SIZE, "max_sequence_length": 24}
+LTX = {**LTX_SIZE, "max_sequence_length": 24, "spatio_temporal_guidance_blocks": [1]}
+LTX_UNGUIDED = {**LTX, "stg_scale": 0, "audio_stg_scale": 0, "modality_scale": 1, "audio_modality_scale": 1}
+KANDINSKY = {**SIZE, "max_sequence_length": 1024}
+H3, H3_FRAME, H3_SOUND = {"height": 160, "width": 192, "num_frames": 124}, 30, 414
+FRAMEPACK = {**PLAIN, "image": PICTURE, "latent_window_size": FRAMES, "prompt_template": tiny.HUNYUAN_TEMPLATE}
+HISTORY = 2 * FRAME + 4 * 6 + 4 * 2 * 3
+VIDEO = TokenGrid(FRAMES, FRAME)
+AFTER_A_FRAME = TokenGrid(FRAMES - 1, FRAME, FRAME, text_first=True)
+
+
+def run(pipe, steps=1, prompt="a cat", **arguments):
+    """The final latents of the video, and of the sound if there is any, in one row."""
+    arguments |= {"prompt": prompt, "generator": torch.Generator().manual_seed(0)}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # some pipelines sample their VAE with no generator
+        if type(pipe).__name__.startswith("MiniMaxH3"):
+            parts = pipe(num_inference_steps=steps + 1, output=["latents", "audio_latents"], **arguments).values()
+        else:
+            parts = pipe(num_inference_steps=steps, output_type="latent", **arguments).values()
+    return torch.cat([tensor.flatten() for part in parts for tensor in part])
+
+
+def minimax_h3():
+    """Without the blocks that decode."""
+    whole = tiny_newer.minimax_h3()
+    blocks = whole.blocks
+    del blocks.sub_blocks["decode"]
+    pipe = blocks.init_pipeline()
+    pipe.update_components(**{name: getattr(whole, name) for name in pipe.components}, reference_image_short_edge=64)
+    return pipe
+
+
+def key_frames():
+    from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
+
+    return {"conditions": [LTX2VideoCondition(PICTURE, index, crf=0) for index in (0, 6, -1)], **LTX_UNGUIDED}
+
+
+def references(**more):
+    from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
+
+    return {"reference_conditions": [LTX2ReferenceCondition([PICTURE] * 17)], **LTX_UNGUIDED, **more}
+
+
+def h3_references():
+    from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
+
+    return {"references": [MiniMaxH3ImageReference(PICTURE)], **H3}
+
+
+def h3_grid(others):
+    return TokenGrid(37, H3_FRAME, len("a cat") + H3_SOUND + others, text_first=True)
+
+
+def ltx2(pipeline):
+    return partial(tiny_newer.ltx2, pipeline=pipeline)
+
+
+def skyreels(kind):
+    return partial(tiny_newer.skyreels, f"SkyReelsV2{kind}Pipeline")
+
+
+LABEL = len("<Picture 1>: ") + 2 + 2  # in the text, with the marks round a picture and its own tokens
+FACES = {"pose_video": [PICTURE] * 45, "face_video": [PICTURE.resize((16, 16))] * 45, "segment_frame_length": 45}
+REASONING = {"enable_temporal_reasoning": True, "num_temporal_reasoning_steps": 9}
+# The pipeline, its arguments or a function that makes them, and where its video lies.
+CASES = {
+    "ltx2": (tiny_newer.ltx2, LTX, VIDEO),
+    "ltx2.3": (partial(tiny_newer.ltx2, later=True), LTX, VIDEO),
+    "ltx2-i2v": (ltx2("LTX2ImageToVideoPipeline"), {"image": PICTURE, "image_crf": 0, **LTX_UNGUIDED}, VIDEO),
+    "ltx2-key-frames": (ltx2("LTX2ConditionPipeline"), key_frames, TokenGrid(FRAMES, FRAME, 2 * FRAME)),
+    "ltx2-references": (ltx2("LTX2InContextPipeline"), references, TokenGrid(FRAMES, FRAME, 3 * FRAME)),
+    "kandinsky5": (tiny_newer.kandinsky5, KANDINSKY, VIDEO),
+    "kandinsky5-i2v": (partial(tiny_newer.kandinsky5, image=True), {"image": PICTURE, **KANDINSKY}, VIDEO),
+    "kandinsky6": (tiny_newer.kandinsky6, PLAIN, VIDEO),
+    "kandinsky6-i2v": (tiny_newer.kandinsky6, {"image": PICTURE, **PLAIN}, TokenGrid(FRAMES, FRAME, FRAME)),
+    "minimax-h3": (minimax_h3, H3, h3_grid(0)),
+    "minimax-h3-key-frame": (minimax_h3, {"image": PICTURE, **H3}, h3_grid(LABEL + H3_FRAME)),
+    "minimax-h3-references": (minimax_h3, h3_references, h3_grid(LABEL + 2 * 3)),
+    "wan-animate": (tiny_newer.wan_animate, {"image": PICTURE, "height": 128, "width": 176, **FACES}, AFTER_A_FRAME),
+    "chronoedit": (tiny_newer.chronoedit, {"image": PICTURE, **SIZE, **REASONING}, AFTER_A_FRAME),
+    "skyreels": (skyreels(""), PLAIN, VIDEO),
+    "skyreels-i2v": (skyreels("ImageToVideo"), {"image": PICTURE, **SIZE}, VIDEO),
+    "skyreels-forcing": (skyreels("DiffusionForcingImageToVideo"), {"image": PICTURE, **PLAIN}, AFTER_A_FRAME),
+    "cosmos1": (partial(tiny_newer.cosmos, "CosmosTextToWorldPipeline"), PLAIN, VIDEO),
+    "cosmos2": (
+        tiny_newer.cosmos,
+        {"video": [PICTURE] * 5, "steps": 2, **PLAIN},
+        TokenGrid(11, FRAME, 2 * FRAME, True),
+    ),
+    "framepack": (tiny_newer.framepack, FRAMEPACK, TokenGrid(FRAMES, FRAME, 16 + 24, leading_tokens=HISTORY)),
+}
+
+
+FIRST_OF_A_KIND = ("ltx2.3", "kandinsky5", "kandinsky6", "minimax-h3", "skyreels", "cosmos1", "framepack")
+
+
+def case(name):
+    """Every run encodes the same pictures, which takes longer than the rest, so the VAE's results are kept."""
+    build, arguments, grid = CASES[name]
+    pipe, results = build(), {}
+    encode = pipe.vae.encode
+
+    def encode_once(pixels, **options):
+        key = pixels.numpy().tobytes()
+        results[key] = results.get(key) or encode(pixels, **options)
+        return results[key]
+
+    pipe.vae.encode = encode_once
+    return pipe, arguments() if callable(arguments) else arguments, grid
+
+
+def radial(grid):
+    ends = {"text_first": grid.text_first, "leading_tokens": grid.leading_tokens}
+    return radial_attn.radial_layout(grid.frames, grid.tokens_per_frame, grid.text_tokens, "wan", 1, 64, **ends)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in FIRST_OF_A_KIND else pytest.mark.slow) for name in CASES]
+)
+def test_a_pipeline_equals_stock_attention_under_either_pattern(name):
+    pipe, arguments, grid = case(name)
+    mask, results = radial(grid), []
+    kept = mask.to_token_mask()
+    for seen in (kept, kept.T):
+        assert seen[: grid.video_start].all() and seen[grid.video_end :].all()
+    for settings, oracle in [(SPARSE, masked(mask, least=grid.video_end)), (ADAPTIVE, adapted(grid))]:
+        with oracle:
+            want = run(pipe, **arguments)
+        with radial_attn.apply(pipe, **settings) as handle:
+            results.append((run(pipe, **arguments), want))
+        report = handle.report()
+        assert report.grid == grid and report.sparse_calls == report.calls > 0 and report.sparse_steps == report.steps
+    effect = distance(results[0][1], results[1][1])  # of another mask
+    for got, want in results:
+        assert_same(got, want, min(5e-5, effect / 10))
+
+
+def test_the_attention_that_ltx2s_guidance_skips_is_neither_counted_nor_a_bypass():
+    pipe, arguments, _ = case("ltx2.3")
+    handle = radial_attn.apply(pipe, **SPARSE)
+    run(pipe, **arguments)
+    assert (handle.report().calls, handle.report().notes) == (3 * 2 - 1, ())
+
+
+@pytest.mark.slow
+def test_ltx2_runs_dense_and_says_why_when_references_have_weights():
+    pipe, arguments, _ = case("ltx2-references")
+    want = run(pipe, conditioning_attention_strength=0.5, **arguments)
+    handle = radial_attn.apply(pipe, **SPARSE)
+    with pytest.warns(UserWarning, match="ran dense because the references .* conditioning_attention_strength"):
+        assert torch.equal(run(pipe, conditioning_attention_strength=0.5, **arguments), want)
+    assert handle.report().dense_calls == handle.report().calls == 2
+
+
+@pytest.mark.parametrize(
+    ("parts", "grid"),
+    [
+        ([(1, 4, 0), (1, 4, 0)], TokenGrid(1, 16, 16)),  # a picture, and a reference of its size
+        ([(5, 4, 0), (5, 2, 0)], TokenGrid(5, 16, 20)),  # a reference at half the size
+        ([(1, 4, 50), (1, 4, 50), (5, 4, 0)], TokenGrid(5, 16, 32, text_first=True)),  # memories before the video
+    ],
+)
+def test_ltx2s_video_is_found_among_other_frames(parts, grid):
+    model, extents = tiny.seeded(tiny_newer.ltx2_transformer)(), []
+    for frames, side, seconds in parts:
+        extents.append(model.rope.prepare_video_coords(1, frames, side, side, "cpu"))
+        extents[-1][:, 0] += seconds
+    assert family_of(model).grid(model.config, {"video_coords": torch.cat(extents, dim=2)}) == grid
+
+
+def test_framepack_gives_each_section_a_warm_up_and_takes_a_padded_batch():
+    pipe, arguments, grid = case("framepack")
+    arguments = {**arguments, "num_frames": 60, "steps": 2}
+    inputs = []
+    pipe.transformer.register_forward_pre_hook(lambda _, args, kwargs: inputs.append(kwargs), with_kwargs=True)
+    with masked(radial(grid), dense=lambda call: call % 4 < 2, least=grid.video_end):
+        want = run(pipe, **arguments)
+    with radial_attn.apply(pipe, **{**SPARSE, "dense_steps": 1}):
+        assert_same(run(pipe, **arguments), want, 2e-5)
+    batch = {name: torch.cat([x, x]) if torch.is_tensor(x) and len(x) == 1 else x for name, x in inputs[0].items()}
+    batch["encoder_attention_mask"][1, :15] = 1
+    with torch.no_grad():
+        with masked(radial(grid)):
+            want = pipe.transformer(**batch)[0]
+        radial_attn.apply(pipe, **SPARSE)
+        assert_same(pipe.transformer(**batch)[0], want)
+
+
+def test_skyreels_block_causal_forcing_is_refused_and_the_advice_works():
+    pipe = tiny_newer.skyreels("SkyReelsV2DiffusionForcingPipeline")
+    arguments, handle = {**PLAIN, "num_frames": 45, "ar_step": 1}, radial_attn.apply(pipe, **SPARSE)
+    with pytest.raises(InputError, match=r"blocks of 3 frames has a block-causal mask.*causal_block_size=1"):
+        run(pipe, causal_block_size=3, **arguments)
+    run(pipe, causal_block_size=1, guidance_scale=1, **{**arguments, "num_frames": 9})
+    assert handle.report().sparse_calls == handle.report().calls > 0
+
+
+def test_kandinskys_nabla_checkpoints_are_refused():
+    pipe = tiny_newer.kandinsky5(attention_type="nabla", attention_wT=1, attention_wH=1, attention_wW=1)
+    with pytest.raises(InputError, match="NABLA"):
+        radial_attn.apply(pipe)
+    radial_attn.apply(pipe, preset="kandinsky5")
+    with pytest.raises(InputError, match="NABLA"):
+        run(pipe, **{**KANDINSKY, "width": 128})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings", "graph_count"),
+    [("minimax-h3", SPARSE, 2), ("kandinsky5", ADAPTIVE, 1), ("framepack", SPARSE, 2)],
+)
+def test_a_new_prompt_length_compiles_nothing(graphs, name, settings, graph_count):  # noqa: F811
+    pipe, arguments, _ = case(name)
+    settings, arguments = {**settings, "dense_steps": 1}, {**arguments, "steps": 2}
+    with radial_attn.apply(pipe, **settings) as eager:
+        want = run(pipe, prompt="a dog on a long road", **arguments)
+    handle = radial_attn.apply(pipe, compile=True, **settings)
+    run(pipe, **arguments)
+    assert graphs.frame_count == graph_count
+    assert_same(run(pipe, prompt="a dog on a long road", **arguments), want, 2e-5)
+    assert (graphs.frame_count, dict(counters["graph_break"])) == (graph_count, {})
+    assert str(handle.report()) == str(eager.report())

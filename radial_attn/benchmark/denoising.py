@@ -1,40 +1,55 @@
-"""A whole denoising run's time, computed from one dense and one sparse forward of the full-size transformer."""
+"""A whole denoising run's time, computed from one warm-up and one sparse forward of the full-size transformer."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from radial_attn.adapters import apply
 from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_block
+from radial_attn.adapters.fp8 import check_fp8, quantize_linears
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.benchmark.timing import time_call
 from radial_attn.errors import BackendError, InputError
 from radial_attn.families import FAMILIES, PRESETS, Preset
 from radial_attn.runtime.settings import Settings
 
-# name -> (backend, compiled). Stock eager diffusers is the baseline, and always runs.
-VARIANTS: dict[str, tuple[str | None, bool]] = {
-    "stock": (None, False),
-    "stock-compiled": (None, True),
-    "exact": ("auto", False),
-    "exact-compiled": ("auto", True),
-    "int8-compiled": ("int8", True),
+
+class Variant(NamedTuple):
+    """One row of the table. With no backend, the model is not patched."""
+
+    backend: str | None
+    compiled: bool
+    quality: str | None = None
+    fp8: bool = False
+
+
+# Stock eager diffusers is the baseline, and always runs. fp8 comes last, because it changes the weights.
+VARIANTS = {
+    "stock": Variant(None, False),
+    "stock-compiled": Variant(None, True),
+    "exact": Variant("auto", False),
+    "exact-compiled": Variant("auto", True),
+    "int8-compiled": Variant("int8", True),
+    **{level: Variant("auto", True, level) for level in ("best", "balanced", "fast")},
+    "fast-fp8": Variant("auto", True, "fast", fp8=True),
 }
 
 
 @dataclass(frozen=True)
 class RunTime:
     variant: str
-    dense_s: float  # one forward in a dense step
+    dense_s: float  # one forward in a step of the warm-up, which is dense unless `quality` gives it a density
     sparse_s: float | None  # one forward in a sparse step
     denoising_s: float  # those two, weighted by the schedule
     speedup: float
     peak_gib: float | None
     backend: str | None
+    warmup_steps: int
 
 
 @dataclass(frozen=True)
@@ -59,31 +74,41 @@ def measure_model(
     preset.grid()  # refuses a size that the model cannot take
     model = random_transformer(preset, device, dtype)
     inputs = random_inputs(preset, model.config, device, dtype)
-    sparse_steps, forwards = (
-        len(Settings(**preset.settings).sparse_steps(preset.steps)),
-        family.benchmark.forwards_per_step,
-    )
+    forwards, steps = forwards_per_step(preset), preset.steps
 
     runs: list[RunTime] = []
     skipped = {}
     problem = Problem(device, dtype, model.config.attention_head_dim)
-    for variant in dict.fromkeys(("stock", *variants)):
-        backend, compiled = VARIANTS[variant]
-        if backend not in (None, "auto") and (reason := _why_not(backend, problem)):
-            skipped[variant] = reason
+    for name in (name for name in VARIANTS if name == "stock" or name in variants):
+        if reason := _why_not(variant := VARIANTS[name], problem):
+            skipped[name] = reason
             continue
-        progress(variant)
-        dense, sparse, peak, ran_on = _time_variant(model, inputs, preset, backend, compiled, device)
-        total = forwards * ((preset.steps - sparse_steps) * dense + sparse_steps * (sparse or dense))
-        runs.append(RunTime(variant, dense, sparse, total, runs[0].denoising_s / total if runs else 1.0, peak, ran_on))
+        progress(name)
+        if variant.fp8:
+            quantize_linears(model)
+        warmup = _warmup_steps(preset, variant.quality) if variant.backend else steps
+        first, sparse, peak, ran_on = _time_variant(model, inputs, preset, variant, device)
+        total = forwards * (warmup * first + (steps - warmup) * (sparse or first))
+        speedup = runs[0].denoising_s / total if runs else 1.0
+        runs.append(RunTime(name, first, sparse, total, speedup, peak, ran_on, warmup))
     size = preset.height, preset.width, preset.frames
-    return ModelResult(preset.name, size, preset.steps, preset.steps - sparse_steps, forwards, runs, skipped)
+    return ModelResult(preset.name, size, steps, _warmup_steps(preset, None), forwards, runs, skipped)
+
+
+def forwards_per_step(preset: Preset) -> int:
+    """Guidance doubles the work, in one batch or in two forwards, unless it is distilled into the model."""
+    benchmark = FAMILIES[preset.transformer_class].benchmark
+    return 1 if preset.guidance <= 1 else 2 if benchmark is None else benchmark.forwards_per_step
+
+
+def _warmup_steps(preset: Preset, quality: str | None) -> int:
+    return len(Settings(quality=quality).filled_from(preset.settings).warmup_steps(preset.steps))
 
 
 def _time_variant(
-    model: Any, inputs: dict[str, Any], preset: Preset, backend: str | None, compiled: bool, device: torch.device
+    model: Any, inputs: dict[str, Any], preset: Preset, variant: Variant, device: torch.device
 ) -> tuple[float, float | None, float | None, str | None]:
-    """Seconds for a dense and a sparse forward, the peak GiB, and the backend that ran the sparse one."""
+    """Seconds for a warm-up and a sparse forward, the peak GiB, and the backend that ran the sparse one."""
     peaks, lists = [], [path.removesuffix(".*") for path in FAMILIES[preset.transformer_class].block_paths]
 
     def forward() -> float:
@@ -100,18 +125,18 @@ def _time_variant(
         return seconds
 
     with ExitStack() as stack:
-        if backend is None:
-            for name in lists if compiled else ():
+        if variant.backend is None:
+            for name in lists if variant.compiled else ():
                 for block in getattr(model, name):
                     compile_block(block)
                     stack.callback(uncompile_block, block)
             return forward(), None, max(peaks, default=None), None
-        settings = {**preset.settings, "backend": backend, "compile": compiled}
-        handle = stack.enter_context(apply(model, **settings))
+        settings = {"backend": variant.backend, "compile": variant.compiled, "quality": variant.quality}
+        handle = stack.enter_context(apply(model, preset=preset.name, **settings))
         handle.set_step(0, preset.steps)
-        dense = forward()
-        handle.set_step(handle.report().settings.sparse_steps(preset.steps)[0], preset.steps)
-        return dense, forward(), max(peaks, default=None), handle.report().backend
+        first = forward()
+        handle.set_step(preset.steps - 1, preset.steps)
+        return first, forward(), max(peaks, default=None), handle.report().backend
 
 
 @contextmanager
@@ -121,16 +146,20 @@ def _first_blocks(model: nn.Module, lists: Sequence[str]) -> Iterator[None]:
     try:
         for name, blocks in whole.items():
             setattr(model, name, blocks[:2])
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "radial_attn: the patch was bypassed")  # by the blocks that are left out
+            yield
     finally:
         for name, blocks in whole.items():
             setattr(model, name, blocks)
 
 
-def _why_not(backend: str, problem: Problem) -> str | None:
+def _why_not(variant: Variant, problem: Problem) -> str | None:
     try:
-        choose_backend(backend, problem)
-    except BackendError as error:
+        choose_backend(variant.backend or "auto", problem)
+        if variant.fp8:
+            check_fp8(problem.device)
+    except (BackendError, InputError) as error:
         return str(error)
     return None
 

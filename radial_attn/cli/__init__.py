@@ -12,6 +12,7 @@ from radial_attn.cli.bench import bench
 from radial_attn.cli.compare import compare
 from radial_attn.cli.console import say, showing_progress
 from radial_attn.cli.doctor import doctor
+from radial_attn.cli.estimate import estimate
 from radial_attn.cli.fidelity import fidelity
 from radial_attn.cli.finetune import finetune
 from radial_attn.cli.flags import GroupedCommand
@@ -23,8 +24,9 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 _PROMPT = '--model wan2.1-1.3b --prompt "A fox trots through fresh snow"'
 _EXAMPLES: dict[Callable[..., None], str] = {
-    generate: f"{_PROMPT} -o fox.mp4",
-    compare: f"{_PROMPT} --far-field",
+    generate: f"{_PROMPT} --quality balanced -o fox.mp4",
+    compare: f"{_PROMPT} --quality balanced",
+    estimate: "--model wan2.2-a14b --steps 4 --guidance 1",
     finetune: "clips --model wan2.1-1.3b --frames 161 --output long",
     mask: "--model hunyuan --query 400,240,40",
     bench: "--shape wan-480p",

@@ -12,7 +12,7 @@ import typer
 from radial_attn.cli.console import say, table
 from radial_attn.cli.flags import DENSITY, DEVICE, MASK, Flags, chosen_rows, flag, parse_size, with_flags
 from radial_attn.errors import InputError, positive_number, whole_number
-from radial_attn.families import named_preset
+from radial_attn.families import Preset, named_preset
 from radial_attn.generation.options import Dtype
 from radial_attn.io.files import check_writable, write_json
 
@@ -30,6 +30,11 @@ _SHAPE_CHANGES: Flags = {
     **DENSITY,
     "pattern": flag(str | None, "Replace the shape's mask.", metavar="wan|hunyuan|adaptive"),
 }
+RUN: Flags = {
+    "size": flag(str | None, "The size of the video.", metavar="HEIGHTxWIDTHxFRAMES"),
+    "steps": flag(int | None, "The number of denoising steps."),
+    "guidance": flag(float | None, "The guidance scale. At 1, a step has no second forward."),
+}
 _FLAGS: dict[str, Flags] = {
     "One attention call": {
         "shape": flag(
@@ -43,7 +48,7 @@ _FLAGS: dict[str, Flags] = {
     },
     "A whole denoising run": {
         "model": flag(str | None, "Time denoising on this preset's full-size transformer, with random weights."),
-        "size": flag(str | None, "The size of the video.", metavar="HEIGHTxWIDTHxFRAMES"),
+        **RUN,
     },
     "Both": {
         "only": flag(list[str] | None, "Time only this row of the table, and the baseline. It may be repeated."),
@@ -60,6 +65,8 @@ def bench(
     seconds: float,
     model: str | None,
     size: str | None,
+    steps: int | None,
+    guidance: float | None,
     only: list[str] | None,
     dtype: Dtype | None,
     json_file: Path | None,
@@ -94,11 +101,12 @@ def bench(
     if model is not None:
         if shape or changes or backward:
             raise InputError("--model times a preset as it is; leave out --shape, --backward and the mask's options")
-        run = _measure_model(model, size, only, device, precision)
+        run = _measure_model(sized_preset(model, size, steps, guidance), only, device, precision)
         record(run, _model_table(run))
         return
-    if size is not None:
-        raise InputError("--size goes with --model; for attention alone, use --shape")
+    for name, value in {"size": size, "steps": steps, "guidance": guidance}.items():
+        if value is not None:
+            raise InputError(f"--{name} goes with --model; for attention alone, use --shape")
     contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device)
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
@@ -126,16 +134,24 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
     return shape
 
 
-def _measure_model(
-    name: str, size: str | None, only: Sequence[str] | None, device: torch.device, dtype: torch.dtype
-) -> ModelResult:
-    from radial_attn.benchmark.denoising import VARIANTS, measure_model
-
-    preset, variants = named_preset(name), chosen_rows(only, VARIANTS)
+def sized_preset(name: str, size: str | None, steps: int | None, guidance: float | None) -> Preset:
+    """The preset, with the values of the flags in `RUN` in place of its own."""
+    preset = named_preset(name)
     if size is not None:
         height, width, frames = parse_size(size)
         preset = replace(preset, height=height, width=width, frames=frames)
     preset.grid()
+    return replace(
+        preset,
+        steps=preset.steps if steps is None else whole_number("--steps", steps),
+        guidance=preset.guidance if guidance is None else positive_number("--guidance", guidance),
+    )
+
+
+def _measure_model(preset: Preset, only: Sequence[str] | None, device: torch.device, dtype: torch.dtype) -> ModelResult:
+    from radial_attn.benchmark.denoising import VARIANTS, measure_model
+
+    variants = chosen_rows(only, VARIANTS)
     if device.type != "cuda":
         raise InputError("--model builds a full-size transformer, and torch sees no GPU; time --shape small instead")
     return measure_model(preset, variants, device, dtype, lambda variant: say(f"timing {variant}"))
@@ -172,13 +188,13 @@ def _shape_table(result: ShapeResult) -> str:
 def _model_table(result: ModelResult) -> str:
     title = (
         f"{result.name} at {'x'.join(map(str, result.size))}, random weights. Denoising time is computed: one timed "
-        f"forward of each kind, for {result.dense_steps} dense and {result.steps - result.dense_steps} sparse steps "
-        f"of {result.forwards_per_step} each"
+        f"forward of each kind, for {result.steps} steps of {result.forwards_per_step} each"
     )
-    header = "", "dense s", "sparse s", "denoising s", "speed-up", "peak GiB", "backend"
+    header = "", "warm-up steps", "warm-up s", "sparse s", "denoising s", "speed-up", "peak GiB", "backend"
     rows = [
         (
             run.variant,
+            str(run.warmup_steps),
             f"{run.dense_s:.2f}",
             _or(run.sparse_s, ".2f"),
             f"{run.denoising_s:.0f}",

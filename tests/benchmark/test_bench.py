@@ -10,7 +10,7 @@ from radial_attn import InputError, radial_layout
 from radial_attn.backends import BACKENDS, Problem
 from radial_attn.benchmark import time_quality_settings_in_model
 from radial_attn.benchmark.accuracy import relative_error
-from radial_attn.benchmark.denoising import measure_model
+from radial_attn.benchmark.denoising import VARIANTS, measure_model
 from radial_attn.benchmark.self_test import adaptive_agrees
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
@@ -66,6 +66,8 @@ def test_the_error_notices_a_wrong_mask():
         ("--only cudnn", "unknown row"),
         ("--json no/folder.json", "does not exist"),
         ("--size 480x832x81", "goes with --model"),
+        ("--steps 4", "goes with --model"),
+        ("--model hunyuan --steps 0", "--steps must be"),
         ("--model wan", "unknown preset"),
         ("--model hunyuan --size 480x832", "HEIGHTxWIDTHxFRAMES"),
         ("--model hunyuan --size 481x832x9", "multiples of 16"),
@@ -90,13 +92,26 @@ TINY = {
 }
 
 
+def tiny_preset(name, **changes):
+    config = {**PRESETS[name].config, "num_layers": 3, "num_attention_heads": 1, "attention_head_dim": 16, **TINY[name]}
+    return replace(PRESETS[name], config=config, height=256, width=256, frames=125, **changes)
+
+
+def test_a_level_of_quality_has_its_own_warm_up(monkeypatch):
+    monkeypatch.setitem(VARIANTS, "fast", VARIANTS["fast"]._replace(compiled=False))
+    preset = tiny_preset("wan2.1-14b", steps=5, guidance=1.0)
+    result = measure_model(preset, ["fast"], torch.device("cpu"), torch.bfloat16, print)
+    _, fast = result.runs
+    assert (result.dense_steps, fast.warmup_steps, fast.backend) == (2, 1, "reference")
+    assert fast.denoising_s == pytest.approx(fast.dense_s + 4 * fast.sparse_s)
+
+
 @pytest.mark.parametrize(("name", "forwards"), [("wan2.1-14b", 2), ("hunyuan", 1)])
 def test_denoising_time_weights_the_two_forwards_by_the_schedule(name, forwards):
-    config = {**PRESETS[name].config, "num_layers": 3, "num_attention_heads": 1, "attention_head_dim": 16, **TINY[name]}
-    preset = replace(PRESETS[name], config=config, height=256, width=256, frames=125)
-    result = measure_model(preset, ["exact", "int8-compiled"], torch.device("cpu"), torch.bfloat16, print)
+    preset = tiny_preset(name)
+    result = measure_model(preset, ["exact", "int8-compiled", "fast-fp8"], torch.device("cpu"), torch.bfloat16, print)
     stock, exact = result.runs
-    assert (result.dense_steps, exact.backend, list(result.skipped)) == (12, "reference", ["int8-compiled"])
+    assert (result.dense_steps, exact.backend, list(result.skipped)) == (12, "reference", ["int8-compiled", "fast-fp8"])
     assert stock.denoising_s == pytest.approx(forwards * 50 * stock.dense_s)
     assert exact.denoising_s == pytest.approx(forwards * (12 * exact.dense_s + 38 * exact.sparse_s))
     assert exact.speedup == stock.denoising_s / exact.denoising_s

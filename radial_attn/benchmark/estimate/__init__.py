@@ -1,0 +1,1 @@
+"""What a setting will gain on a model, found with no weights."""

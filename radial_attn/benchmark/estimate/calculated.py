@@ -1,0 +1,66 @@
+"""A layer's costs on an H200, calculated from its FLOPs and the rates that were measured on one."""
+
+from dataclasses import dataclass
+
+import torch
+
+from radial_attn.backends import BACKENDS
+from radial_attn.backends.base import Backend
+from radial_attn.benchmark.estimate.workload import Workload
+from radial_attn.errors import InputError
+from radial_attn.kernels.adaptive.method import RUN
+from radial_attn.masks.adaptive import AdaptiveSelector
+from radial_attn.masks.base import Selector
+from radial_attn.runtime.settings import Settings
+
+_TERA = 1e12
+# TFLOP/s. Those of the backends are on the kept blocks.
+_ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 600}
+_STOCK, _STOCK_WITH_MASK = 570, 390
+_LINEAR, _LINEAR_FP8 = 685, 1270
+# Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.
+_POINTWISE, _POINTWISE_COMPILED = 9e-11, 3e-11
+# Seconds that adaptive attention takes to find its blocks: for each token of each head, and at the least.
+_CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
+_PROMPT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class CalculatedCosts:
+    work: Workload
+    device = torch.device("cuda")
+    source = "calculated for an H200"
+
+    def backend(self, name: str) -> Backend:
+        if name != "auto" and name not in _ATTENTION:
+            raise InputError(f"there is no measured rate for {name}; choose from auto, {', '.join(_ATTENTION)}")
+        return BACKENDS["hopper" if name == "auto" else name]
+
+    def rest(self, compiled: bool, fp8: bool) -> float:
+        work, config = self.work, self.work.preset.config
+        hidden = config.get("ffn_dim") or config.get("ff_dim") or 4 * work.width
+        has_cross_attention = not work.grid.text_tokens
+        columns = 4 * work.width + 2 * hidden + has_cross_attention * 2 * (work.width + _PROMPT_TOKENS)
+        each = 2 * columns / ((_LINEAR_FP8 if fp8 else _LINEAR) * _TERA)
+        return work.grid.tokens * work.width * (each + (_POINTWISE_COMPILED if compiled else _POINTWISE))
+
+    def stock(self) -> float:
+        return self._attention(_STOCK_WITH_MASK if self.work.is_padded else _STOCK)
+
+    def dense(self, settings: Settings) -> float:
+        backend = self.backend(settings.backend)
+        if settings.quality is not None and not backend.exact:
+            backend = self.backend("auto")
+        if backend.runs_dense_steps:
+            return self._attention(_ATTENTION[backend.name])
+        return self._attention(_ATTENTION["hopper"]) if self.work.is_padded else self.stock()
+
+    def sparse(self, settings: Settings, selector: Selector) -> float:
+        whole = self._attention(_ATTENTION[self.backend(settings.backend).name])
+        if not isinstance(selector, AdaptiveSelector):
+            return whole * selector.density
+        choosing = max(_LEAST_CHOOSING, _CHOOSING * self.work.grid.tokens * self.work.heads)
+        return whole * (selector.density + 1 / RUN) + choosing
+
+    def _attention(self, rate: float) -> float:
+        return 4 * self.work.width * self.work.grid.tokens**2 / (rate * _TERA)

@@ -1,0 +1,117 @@
+"""`radial-attn estimate`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from radial_attn.cli.bench import RUN, sized_preset
+from radial_attn.cli.console import say, table
+from radial_attn.cli.flags import DEVICE, Flags, flag, with_flags
+from radial_attn.cli.generate import DEFAULTS, FLAGS, _count_or_fraction
+from radial_attn.errors import InputError
+from radial_attn.generation.options import Dtype
+from radial_attn.io.files import check_writable, write_json
+
+FORMAT_VERSION = 1
+_SECONDS = 0.5  # for each part that is timed
+_FLAGS: dict[str, Flags] = {
+    "The run": {"model": flag(str | None, "The name of a preset."), **RUN},
+    "Attention": FLAGS["Attention"],
+    "The machine": {
+        "fp8": flag(bool, "Count on fp8 linear layers too.", "--fp8-linears"),
+        "gpu": flag(bool, "Time the parts on this GPU, if there is one.", "--gpu/--no-gpu"),
+        "dense_backend": flag(
+            str | None, "The attention backend of diffusers that you use, such as sage or flash.", metavar="NAME"
+        ),
+        "dtype": DEVICE["dtype"],
+        "json_file": flag(Path | None, "Also write the results to this file.", "--json"),
+    },
+}
+
+
+@with_flags(_FLAGS, {"pattern": DEFAULTS["pattern"], "backend": DEFAULTS["backend"], "gpu": True})
+def estimate(
+    model: str | None,
+    size: str | None,
+    steps: int | None,
+    guidance: float | None,
+    fp8: bool,
+    gpu: bool,
+    dense_backend: str | None,
+    dtype: Dtype | None,
+    json_file: Path | None,
+    **flags: Any,
+) -> None:
+    """Say what a setting will gain on a model, with no weights.
+
+    With no --quality, --pattern or --density, it shows the radial preset and each level of quality.
+    """
+    import torch
+
+    from radial_attn.adapters.fp8 import check_fp8
+    from radial_attn.backends.machine import default_device, default_dtype
+    from radial_attn.benchmark.estimate import schedule
+    from radial_attn.benchmark.estimate.calculated import CalculatedCosts
+    from radial_attn.benchmark.estimate.measured import MeasuredCosts
+    from radial_attn.benchmark.estimate.workload import Costs, Workload
+
+    if model is None:
+        raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
+    preset, settings = sized_preset(model, size, steps, guidance), _named_settings(flags)
+    if json_file is not None:
+        check_writable(json_file)
+    work, device = Workload.of(preset), default_device()
+    costs: Costs = CalculatedCosts(work)
+    if gpu and device.type == "cuda" and work.family.benchmark is not None:
+        if fp8:
+            check_fp8(device)
+        precision = getattr(torch, dtype.value) if dtype else default_dtype(device)
+        costs = MeasuredCosts(work, device, precision, dense_backend or "native", _SECONDS)
+        say("Timing one block and its attention")
+    elif dense_backend or dtype:
+        raise InputError(
+            "--dense-backend and --dtype count only where a block is timed, which takes a GPU and a Wan or "
+            "HunyuanVideo preset; leave them out"
+        )
+    with torch.no_grad():
+        rows = schedule.estimate(work, costs, settings, fp8)
+
+    run = {"size": (preset.height, preset.width, preset.frames), "steps": preset.steps, "guidance": preset.guidance}
+    title = (
+        f"{preset.name} at {preset.height}x{preset.width}x{preset.frames} ({work.grid.tokens:,} tokens), "
+        f"{preset.steps} steps, guidance {preset.guidance:g}: {costs.source}"
+    )
+    cells = [
+        (
+            row.setting,
+            "dense" if row.density is None else f"{row.density:.3f}",
+            f"{row.seconds:.1f}",
+            f"{row.attention_seconds / row.seconds:.0%}",
+            f"{row.speedup:.2f}x",
+        )
+        for row in rows
+    ]
+    typer.echo(table(title, [("", "density", "denoising s", "in attention", "speed-up"), *cells], {}))
+    for note in dict.fromkeys(row.note for row in rows if row.note):
+        typer.echo(f"  {', '.join(row.setting for row in rows if row.note == note)}: {note}")
+    typer.echo("Loading, text encoding, compiling and decoding come on top, and gain nothing.")
+    if json_file is not None:
+        record = {"kind": "estimate", "model": preset.name, **run, "source": costs.source}
+        write_json(json_file, FORMAT_VERSION, {**record, "results": [asdict(row) for row in rows]})
+
+
+def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    from radial_attn.generation.job import attention_settings
+    from radial_attn.runtime.quality import LEVELS
+
+    flags |= {
+        name: _count_or_fraction(f"--{name.replace('_', '-')}", flags[name])
+        for name in ("dense_steps", "dense_last_steps")
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given.keys() & {"quality", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:
+        return {given.get("pattern") or given.get("quality") or "radial": attention_settings(given)}
+    levels = {level: attention_settings({**given, "quality": level}) for level in reversed(list(LEVELS))}
+    return {"radial": attention_settings(given), **levels}

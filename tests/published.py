@@ -205,12 +205,17 @@ def write_stand_in(published, folder, pipe=None, shard_size="20KB"):
     return folder
 
 
-def cache_stand_in(published, cache):
-    """Write the folder where the Hub's client keeps that repository."""
-    repository, commit = cache / f"models--{published.repository.replace('/', '--')}", "0" * 40
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs" / "main").write_text(commit)
-    return write_stand_in(published, repository / "snapshots" / commit)
+def cache_stand_in(published, cache, *pipe, **options):
+    return write_stand_in(published, hub_folder(cache, published.repository), *pipe, **options)
+
+
+def hub_folder(cache, repository):
+    """Make the folder in which the Hub's client keeps a repository's files."""
+    root, commit = cache / f"models--{repository.replace('/', '--')}", "0" * 40
+    for folder in ("refs", f"snapshots/{commit}"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / "refs" / "main").write_text(commit)
+    return root / "snapshots" / commit
 
 
 def write_json(path, content):

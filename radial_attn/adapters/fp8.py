@@ -1,6 +1,7 @@
 """Running the linear layers of a transformer's blocks in fp8, through torchao."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,12 +30,9 @@ def quantize_linears(model: nn.Module, device: torch.device | None = None) -> No
     Load any LoRA first; it stays in bfloat16. With a `device`, each layer visits it to be quantised, which is quicker
     for a model that is kept on the CPU.
     """
-    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, Float8Tensor, PerRow, quantize_
 
-    # A weight's row of zeros would become NaN too, and torchao has no bound for those.
-    layers = [
-        layer for layer in block_linears(model) if layer.weight.dtype == torch.bfloat16 and layer.weight.any(1).all()
-    ]
+    layers = [layer for layer in block_linears(model) if layer.weight.dtype == torch.bfloat16]
     if not layers:
         raise InputError(f"fp8 linears need bfloat16 weights, and {type(model).__name__}'s blocks have none")
     # Left on, torchao's settings for Inductor make one block take minutes to compile.
@@ -43,7 +41,15 @@ def quantize_linears(model: nn.Module, device: torch.device | None = None) -> No
     )
     for layer in layers:
         home = layer.weight.device
-        quantize_(layer.to(device or home), config)
+        before: Any = layer.to(device or home).weight
+        if isinstance(before, Float8Tensor):
+            layer.weight = nn.Parameter(before.dequantize(), requires_grad=False)
+        if layer.weight.any(1).all():  # a weight's row of zeros would become NaN too, and torchao has no bound for it
+            quantize_(layer, config)
+        after: Any = layer.weight
+        if all(isinstance(w, Float8Tensor) and w.qdata.dtype == torch.float8_e4m3fn for w in (before, after)):
+            after.qdata.copy_(before.qdata)  # rounding them to a second grid would add to their error
+            after.scale.copy_(before.scale)
         layer.to(home)
 
 

@@ -21,12 +21,19 @@ from radial_attn.cli.flags import (
     with_flags,
 )
 from radial_attn.errors import InputError, RadialError
-from radial_attn.generation.options import Offload, Options
+from radial_attn.generation.options import Dtype, Offload, Options, Scheduler
 
 _STEPS = "COUNT|FRACTION"
 FLAGS: dict[str, Flags] = {
     "Model and prompt": {
         **MODEL,
+        "transformer": flag(
+            str | None,
+            "A .safetensors or .gguf file, in 16 bits or quantised, to run in place of the model's transformer. "
+            "hf://OWNER/REPOSITORY/FILE is one on Hugging Face.",
+            metavar="FILE",
+        ),
+        "transformer_2": flag(str | None, "Like --transformer, for Wan 2.2's low-noise expert.", metavar="FILE"),
         "prompt": flag(str | None, "What the video shows."),
         "prompt_file": flag(Path | None, "Make one video for each line of this file."),
         "negative_prompt": flag(str | None, "What the video avoids.", "--negative-prompt", "--negative_prompt"),
@@ -56,6 +63,7 @@ FLAGS: dict[str, Flags] = {
         ),
         "true_cfg": flag(float | None, "Above 1, HunyuanVideo heeds --negative-prompt."),
         "flow_shift": flag(float | None, "The scheduler's shift.", "--flow-shift", "--flow_shift"),
+        "scheduler": flag(Scheduler | None, "A scheduler in place of the model's own, for Wan and HunyuanVideo."),
     },
     "LoRAs": {
         "lora": flag(
@@ -85,6 +93,17 @@ FLAGS: dict[str, Flags] = {
         "warmup_density": flag(float | None, "With --pattern adaptive, run those first steps at this density."),
         "dense_last_steps": flag(str | None, "The last steps that stay dense.", metavar=_STEPS),
         **KERNELS,
+    },
+    "Speed outside attention": {
+        "fp8_linears": flag(
+            bool, "Run the blocks' linear layers in fp8, on sm89 or later. It changes the video.", "--fp8-linears"
+        ),
+        "step_cache": flag(
+            float | None,
+            "Skip the other blocks when the first one's output has moved by less than this share, such as 0.05.",
+            metavar="THRESHOLD",
+        ),
+        "vae_dtype": flag(Dtype | None, "The VAE's precision. Wan's is float32 by default; bfloat16 decodes faster."),
     },
     "Fidelity": {
         "far_field": flag(bool, "Let the skipped blocks take part, through pools of similar keys.", "--far-field"),
@@ -152,7 +171,7 @@ def _print_video(video: "generation.GeneratedVideo") -> None:
     typer.echo(
         f"{video.report}\n"
         f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames, seed {video.seed}\n"
-        f"Denoising took {video.denoising_seconds:.1f} s, of {video.total_seconds:.1f} s in all"
+        f"Denoising took {video.denoising_seconds:.1f} s, of {video.total_seconds:.1f} s in all\n{video.seconds}"
     )
     if video.query_picture is not None:
         typer.echo(f"Wrote {typer.format_filename(video.query_picture)}")

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from radial_attn.generation.options import Options, of_type
 from radial_attn.generation.pixel_watch import PixelWatch
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.render import render
+from radial_attn.generation.stopwatch import Seconds
 from radial_attn.io.files import check_no_overlap, check_writable
 from radial_attn.io.text import Prompt, read_prompts
 from radial_attn.io.video_writer import ENCODER_FLAGS, check_video_output, write_video
@@ -38,8 +39,9 @@ class GeneratedVideo:
         frames: uint8 `[frames, height, width, 3]`, as they were before they were encoded.
         report: What its attention calls did.
         denoising_seconds: From the transformer's first call to the end of its last, with any compiling.
-        total_seconds: With encoding, decoding and export too, and for a single video the loading.
+        total_seconds: With encoding, decoding and export too, and the loading that it waited for.
         query_picture: The picture that `query` asked for, unless no call ran sparse.
+        seconds: That total, stage by stage.
     """
 
     frames: np.ndarray
@@ -51,6 +53,7 @@ class GeneratedVideo:
     denoising_seconds: float
     total_seconds: float
     query_picture: Path | None = None
+    seconds: Seconds = field(default_factory=Seconds)
 
 
 @dataclass(frozen=True)
@@ -182,14 +185,17 @@ class _Loaded:
         return cls(job, ranks, pipe, parallelize(pipe) if ranks.count > 1 else handle)
 
     def make(self, prompt: str, seed: int, path: Path, started: float) -> GeneratedVideo | None:
-        job = self.job
+        job, loading = self.job, time.perf_counter() - started
         result = render(self.pipe, job, prompt, seed, decode=self.ranks.leads)
         if result.frames is None:
             return None
+        rendered = time.perf_counter()
         write_video(result.frames, path, job.fps)
-        report, seconds = replace(self.handle.report(), model=job.checkpoint.preset.name), time.perf_counter() - started
+        seconds = replace(result.seconds, loading=loading, writing=time.perf_counter() - rendered)
+        report = replace(self.handle.report(), model=job.checkpoint.preset.name)
         report = replace(report, settings=replace(report.settings, pattern=job.settings.pattern))  # not a `PixelWatch`
-        return GeneratedVideo(result.frames, path, prompt, seed, job.fps, report, result.denoising_seconds, seconds)
+        times = seconds.denoising, seconds.total
+        return GeneratedVideo(result.frames, path, prompt, seed, job.fps, report, *times, seconds=seconds)
 
 
 def _make_folder(folder: Path) -> None:
@@ -210,11 +216,12 @@ def _make_all(
         logger.error("line %d: %s", line, fault)
     usable, loaded = [item for item in items if not item.prompt.fault], None
     for number, item in enumerate(usable, 1):
+        started = time.perf_counter()
         loaded = loaded or _Loaded.of(job, ranks)
         if ranks.leads:
             logger.info("Video %d of %d, from line %d", number, len(usable), item.prompt.line)
         try:
-            if (video := loaded.make(item.prompt.text, item.seed, item.path, time.perf_counter())) is not None:
+            if (video := loaded.make(item.prompt.text, item.seed, item.path, started)) is not None:
                 item.write_settings(_outcome(video, job))
         except Exception as error:
             if ranks.count > 1:  # the other ranks are waiting in a collective that this one will never enter
@@ -233,5 +240,6 @@ def _outcome(video: GeneratedVideo, job: Job) -> dict[str, Any]:
         "radial_attn": __version__,
         "dtype": str(job.placement.dtype).removeprefix("torch."),
         "denoising_seconds": round(video.denoising_seconds, 3),
+        "seconds": {stage: round(seconds, 3) for stage, seconds in asdict(video.seconds).items()},
         "report": video.report.to_dict(),
     }

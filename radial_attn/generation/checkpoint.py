@@ -72,10 +72,11 @@ class Checkpoint:
         return _class_of(self.index, component)
 
     def empty_transformer(self) -> Any:
-        """The transformer with no weights, for its layers' names and sizes."""
+        """The transformer with no weights, but with the buffers that it computes for itself."""
         import diffusers
+        from accelerate import init_empty_weights
 
-        with torch.device("meta"):
+        with init_empty_weights(include_buffers=False):
             return getattr(diffusers, self.preset.transformer_class).from_config(dict(self.preset.config))
 
     def files(self) -> list[Path]:
@@ -146,7 +147,10 @@ def _source(model: str) -> str:
         if model and path.is_dir():
             return str(path.resolve())
         if path.is_file():
-            raise InputError(f"the model {model!r} is a single file; give the folder that holds model_index.json")
+            raise InputError(
+                f"the model {model!r} is a single file; give the folder that holds model_index.json, or give a "
+                "transformer's file as --transformer, and as --model the checkpoint that it was made from"
+            )
     except OSError as error:
         raise InputError(f"cannot read the model {model!r}: {error.strerror}") from error
     if model in PRESETS:

@@ -18,10 +18,15 @@ _PROBE = "A cat's  café,\n\nat 5 o'clock: 一只猫 🐈 ᚠ"
 
 
 def load_components(
-    checkpoint: Checkpoint, kind: Any, dtypes: Mapping[str, torch.dtype], left_out: Iterable[str] = ()
+    checkpoint: Checkpoint,
+    kind: Any,
+    dtypes: Mapping[str, torch.dtype],
+    left_out: Iterable[str] = (),
+    loaded: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The pipeline of class `kind`. `dtypes` is by component, with a `"default"`."""
+    """The pipeline of class `kind`. `dtypes` is by component, with a `"default"`; `loaded` replaces components."""
     given: dict[str, Any] = {name: None for name in (*left_out, *checkpoint.absent_experts) if name in checkpoint.index}
+    given |= loaded or {}
     needed = {name: dtypes.get(name, dtypes["default"]) for name in checkpoint.components if name not in given}
     variants = {name: fetch_component(checkpoint, name, dtype) for name, dtype in needed.items()}
     for name, dtype in needed.items():

@@ -20,7 +20,11 @@ from radial_attn.generation.lora.sources import FLAGS, given_loras
 from radial_attn.generation.options import Options
 from radial_attn.generation.placement import Placement, choose_placement
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.savings import Savings
+from radial_attn.generation.schedule import Schedule
+from radial_attn.generation.single_file.sources import given_transformers, with_given_experts
 from radial_attn.generation.sizes import check_size, picture_size, whole_latent_frames
+from radial_attn.generation.step_cache import check_step_cache
 from radial_attn.generation.task import Task, choose_task
 from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
@@ -38,7 +42,6 @@ class Job:
     Attributes:
         arguments: Plain keywords of the pipeline's call.
         media: Its keywords that hold a picture or a list of them.
-        scheduler: Changes to the scheduler's config.
         guider: Changes to the guider, in pipelines that keep guidance there.
     """
 
@@ -48,15 +51,16 @@ class Job:
     settings: Settings
     arguments: dict[str, Any]
     media: dict[str, Any]
-    scheduler: dict[str, float]
+    schedule: Schedule
     guider: dict[str, float]
     loras: tuple[Lora, ...]
     fps: float
     tile_vae: bool | None
+    savings: Savings
 
     def summary(self) -> str:
         place = self.placement
-        values = {**self.arguments, **self.scheduler, **self.guider}
+        values = {**self.arguments, **self.schedule.changes, **self.guider}
         return (
             f"{self.task.pipeline_class.__name__} ({self.checkpoint.preset.name}) on {place.device}, "
             f"{place.dtype}, offload {place.offload.value}\n  "
@@ -67,7 +71,8 @@ class Job:
         """Those of the model, the LoRAs and the calibration."""
         loras = (file for lora in self.loras for file in (lora.file, *map(lora.file.with_name, CONFIG_FILES)))
         calibration = self.settings.calibration
-        return [*self.checkpoint.files(), *loras, None if calibration is None else Path(calibration)]
+        model = (*self.checkpoint.files(), *(transformer.file for transformer in self.savings.transformers))
+        return [*model, *loras, None if calibration is None else Path(calibration)]
 
     def to_dict(self) -> dict[str, Any]:
         """What decides the look of a video, in the types that JSON has."""
@@ -86,11 +91,12 @@ class Job:
             "pipeline": self.task.pipeline_class.__name__,
             "arguments": self.arguments,
             "media_sha256": {name: _digest(pictures) for name, pictures in self.media.items()},
-            "scheduler": self.scheduler,
+            "scheduler": self.schedule.to_dict(),
             "guider": self.guider,
             "loras": [lora.to_dict() for lora in self.loras],
             "fps": self.fps,
             "attention": attention,
+            **self.savings.to_dict(),
         }
 
 
@@ -109,7 +115,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     """Make every check on the options and the model that needs no weights."""
     settings = attention_settings(options.settings)
     placement = choose_placement(options.device, options.dtype, options.offload, ranks)
-    checkpoint = open_model(options.model)
+    checkpoint = with_given_experts(open_model(options.model), options)
     loras = given_loras(options, checkpoint)
     checkpoint = _with_lora_defaults(checkpoint, loras)
     preset = checkpoint.preset
@@ -144,9 +150,12 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     fps = options.fps or clip_fps or preset.fps
     arguments = {"height": height, "width": width, "num_frames": frames, "frame_rate": fps}
     arguments |= _sampling(options, checkpoint, task)
-    scheduler = _scheduler_changes(options.flow_shift, checkpoint)
-    _check_absent_expert(checkpoint, scheduler, options.steps or preset.steps)
-    _check_loras(loras, checkpoint)
+    schedule = Schedule.of(options.scheduler, options.flow_shift, options.steps or preset.steps, checkpoint, task)
+    if options.step_cache is not None:
+        check_step_cache(checkpoint, task, ranks)
+    savings = Savings.of(options, given_transformers(options, checkpoint))  # late, as it may download
+    savings.check(placement, settings.compile)
+    _check_loras(loras, checkpoint, savings)
     return Job(
         checkpoint,
         task,
@@ -154,11 +163,12 @@ def make_job(options: Options, ranks: Ranks) -> Job:
         settings,
         {name: value for name, value in arguments.items() if value is not None and task.takes(name)},
         media,
-        scheduler,
+        schedule,
         {"guidance_scale": options.guidance} if options.guidance and not task.takes("guidance_scale") else {},
         tuple(loras),
         fps,
         options.tile_vae,
+        savings,
     )
 
 
@@ -202,35 +212,6 @@ def _sampling(options: Options, checkpoint: Checkpoint, task: Task) -> dict[str,
     }
 
 
-def _scheduler_changes(shift: float | None, checkpoint: Checkpoint) -> dict[str, float]:
-    config, key = checkpoint.scheduler, checkpoint.shift_key
-    if key not in config or config.get("use_dynamic_shifting"):
-        if shift is not None:
-            raise InputError(f"this model's {config.get('_class_name')} has no fixed shift; leave out --flow-shift")
-        return {}
-    shift = shift or checkpoint.preset.shift
-    return {} if shift is None else {key: shift}
-
-
-def _check_absent_expert(checkpoint: Checkpoint, changes: dict[str, float], steps: int) -> None:
-    """One expert may be absent if the boundary gives it no step. diffusers would fail only on reaching that step."""
-    import diffusers
-
-    boundary = checkpoint.index.get("boundary_ratio")
-    if checkpoint.has_two_experts or (boundary is None and checkpoint.experts == ("transformer",)):
-        return
-    scheduler = getattr(diffusers, str(checkpoint.class_of("scheduler"))).from_config(checkpoint.scheduler, **changes)
-    scheduler.set_timesteps(steps)
-    is_first = scheduler.timesteps >= (boundary or 0) * scheduler.config.num_train_timesteps
-    (absent,) = checkpoint.absent_experts
-    if count := int((is_first if absent == "transformer" else ~is_first).sum()):
-        ratio = "1.01" if absent == "transformer" else "0"
-        raise InputError(
-            f"this model has no {absent}, which would take {count} of the {steps} steps; download that expert, or "
-            f"set boundary_ratio to {ratio} in model_index.json to give every step to the other one"
-        )
-
-
 def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint:
     """A LoRA from `finetune` brings the size and the mask that it was trained with."""
     records = []
@@ -248,10 +229,16 @@ def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint
     return replace(checkpoint, preset=records[0].over(checkpoint.preset))
 
 
-def _check_loras(loras: list[Lora], checkpoint: Checkpoint) -> None:
+def _check_loras(loras: list[Lora], checkpoint: Checkpoint, savings: Savings) -> None:
     model = checkpoint.empty_transformer() if loras else None
+    packed = {transformer.expert: transformer.packed for transformer in savings.transformers}
     for lora in loras:
-        lora.check(model)
+        lora.check(model, packed.get(lora.expert))
+        if lora.is_dora and (savings.fp8_linears or packed.get(lora.expert)):
+            raise InputError(
+                f"the LoRA {str(lora.file)!r} is a DoRA, which takes the norms of unquantised weights; "
+                "use it with a 16-bit transformer, and without --fp8-linears"
+            )
     if checkpoint.has_two_experts and {lora.expert for lora in loras} == {"transformer"}:
         warnings.warn("--lora goes on the first of this model's two experts; the second takes --lora-2", stacklevel=2)
 

@@ -1,4 +1,4 @@
-"""Loading a job's pipeline: precision, scheduler, LoRAs, decoding and device."""
+"""Loading a job's pipeline: precision, scheduler, LoRAs, savings, decoding and device."""
 
 import warnings
 from collections.abc import Callable
@@ -13,16 +13,19 @@ from radial_attn.generation.lora.adapter import load_loras
 
 def load_pipeline(job: Job) -> Any:
     """The stock pipeline, ready to run and not yet patched."""
-    loading = job.checkpoint.family.loading
+    checkpoint, loading, savings = job.checkpoint, job.checkpoint.family.loading, job.savings
     dtypes = {"default": job.placement.dtype, **dict.fromkeys(loading.float32, torch.float32)}
-    pipe = load_components(job.checkpoint, job.task.pipeline_class, dtypes)
+    dtypes |= {"vae": savings.vae_dtype} if savings.vae_dtype else {}
+    from_files = {file.expert: file.load(checkpoint, job.placement.dtype) for file in savings.transformers}
+    pipe = load_components(checkpoint, job.task.pipeline_class, dtypes, loaded=from_files)
     if loading.after_loading is not None:
-        loading.after_loading(pipe, job.checkpoint.preset)
-    if job.scheduler:
-        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **job.scheduler)
+        loading.after_loading(pipe, checkpoint.preset)
+    if job.schedule.changes:
+        pipe.scheduler = job.schedule.scheduler(checkpoint)
     if job.guider:
         pipe.guider = pipe.guider.new(enabled=True, **job.guider)  # a distilled checkpoint has it off
     load_loras(pipe, job.loras)
+    savings.apply(pipe, job.placement)
     if job.tile_vae or (job.tile_vae is None and loading.tile_vae):
         pipe.vae.enable_tiling()
     elif job.tile_vae is None:

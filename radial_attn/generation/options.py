@@ -28,6 +28,16 @@ class Dtype(str, Enum):
     float32 = "float32"
 
 
+class Scheduler(str, Enum):
+    euler = "euler"
+    lcm = "lcm"
+    unipc = "unipc"
+    dpmpp = "dpmpp"
+
+
+_CHOICES: dict[str, type[Enum]] = {"dtype": Dtype, "vae_dtype": Dtype, "offload": Offload, "scheduler": Scheduler}
+
+
 @dataclass(frozen=True)
 class Options:
     """The keywords of `generate`. Each is the flag of the same name, and None leaves it to the model's preset.
@@ -37,6 +47,8 @@ class Options:
     """
 
     model: str | None = None
+    transformer: str | None = None
+    transformer_2: str | None = None
     output: Path | None = None
     negative_prompt: str | None = None
     image: Path | None = None
@@ -53,6 +65,7 @@ class Options:
     guidance_2: float | None = None
     true_cfg: float | None = None
     flow_shift: float | None = None
+    scheduler: Scheduler | None = None
     lora: tuple[str, ...] = ()
     lora_name: tuple[str, ...] = ()
     lora_scale: tuple[float, ...] = (1.0,)
@@ -65,6 +78,9 @@ class Options:
     dtype: Dtype | None = None
     offload: Offload = Offload.none
     tile_vae: bool | None = None
+    vae_dtype: Dtype | None = None
+    fp8_linears: bool = False
+    step_cache: float | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -78,8 +94,9 @@ class Options:
     def __post_init__(self) -> None:
         check_numbers(self, whole_number, "height", "width", "frames", "steps")
         check_numbers(self, positive_number, "fps", "guidance", "guidance_2", "true_cfg", "flow_shift", "strength")
+        check_numbers(self, positive_number, "step_cache")
         check_numbers(self, partial(whole_number, minimum=0), "seed")
-        check_limits(self, seed=2**63 - 1, steps=_MAX_STEPS, strength=1, fps=1000)
+        check_limits(self, seed=2**63 - 1, steps=_MAX_STEPS, strength=1, step_cache=1, fps=1000)
         if fault := Prompt(self.negative_prompt or "").fault:
             raise InputError(f"cannot use --negative-prompt: {fault}")
         if self.save_calibration is None:
@@ -103,7 +120,9 @@ def converted(name: str, value: Any) -> Any:
         return tuple(os.fspath(of_type(name, item, str | os.PathLike, "a path or a name")) for item in items)
     if name in ("clips", "output", "image", "last_image", "video", "save_calibration", "cache"):
         return Path(of_type(name, value, str | os.PathLike, "a path"))
-    if name in ("tile_vae", "gradient_checkpointing", "deterministic"):
+    if name in ("transformer", "transformer_2"):
+        return os.fspath(of_type(name, value, str | os.PathLike, "a path"))
+    if name in ("tile_vae", "fp8_linears", "gradient_checkpointing", "deterministic"):
         return true_or_false(name, value)
     if name == "query":
         if not isinstance(value, list | tuple) or len(value) != 3:
@@ -111,12 +130,12 @@ def converted(name: str, value: Any) -> Any:
         return tuple(whole_number("each part of --query", part, minimum=0) for part in value)
     if name == "negative_prompt":
         return of_type(name, value, str, "one string")
-    if name in ("dtype", "offload"):
-        choices = Dtype if name == "dtype" else Offload
+    if choices := _CHOICES.get(name):
         try:
             return choices(str(getattr(value, "value", value)).removeprefix("torch."))
         except ValueError:
-            raise InputError(f"--{name} takes {', '.join(choices.__members__)}, not {value!r}") from None
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{flag} takes {', '.join(choices.__members__)}, not {value!r}") from None
     return str(value) if name in ("model", "device") else value
 
 

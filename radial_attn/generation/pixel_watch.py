@@ -58,7 +58,7 @@ class PixelWatch(Mask):
         shares = shares.reshape(grid.frames, -1, self.preset.width // self.preset.size_step)
         latent = {frame: token_of((x, y, frame), self.preset, grid)[0] for frame in (*range(len(frames)), own)}
         shown = {**{index: frame for frame, index in latent.items()}, latent[own]: own}
-        density = self.watched.rule.density
+        density = watched.rule.density
         title = f"What the pixel at x,y,frame = {x},{y},{own} attended to exactly, at density {density:g}"
         panels = {frame: shares[index] for index, frame in shown.items()}
         figures.save_picture(figures.draw_over_frames(frames, panels, self.pixel, title), path)

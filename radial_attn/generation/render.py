@@ -1,7 +1,5 @@
 """Running a loaded pipeline for one prompt."""
 
-import time
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.errors import RadialError
 from radial_attn.generation.job import Job
+from radial_attn.generation.stopwatch import Seconds, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -18,28 +17,21 @@ class Rendered:
     """`frames` is uint8 `[frames, height, width, 3]`, or None if decoding was not asked for."""
 
     frames: np.ndarray | None
-    denoising_seconds: float
+    seconds: Seconds
+
+    @property
+    def denoising_seconds(self) -> float:
+        return self.seconds.denoising
 
 
 def render(pipe: Any, job: Job, prompt: str, seed: int, decode: bool = True) -> Rendered:
-    moments: list[float] = []  # around each forward of a transformer: not every pipeline has a step callback
-
-    def note_time(*_: Any) -> None:
-        job.placement.synchronize()
-        moments.append(time.perf_counter())
-
-    with ExitStack() as hooks:
-        for transformer in transformers_of(pipe):
-            hooks.enter_context(transformer.register_forward_pre_hook(note_time, prepend=True))
-            hooks.enter_context(transformer.register_forward_hook(note_time))
-        videos = pipe(
-            prompt=prompt,
-            generator=torch.Generator().manual_seed(seed),  # on the CPU, so that every device gets the same noise
-            output_type="np" if decode else "latent",
-            **job.arguments,
-            **job.media,
-        ).frames
-    return Rendered(_to_bytes(videos[0], job) if decode else None, moments[-1] - moments[0])
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device gets the same noise
+    job.schedule.share_noise(pipe.scheduler, generator)
+    stopwatch = Stopwatch(job.placement.synchronize)
+    with stopwatch.watching(transformers_of(pipe)):
+        output_type = "np" if decode else "latent"
+        videos = pipe(prompt=prompt, generator=generator, output_type=output_type, **job.arguments, **job.media).frames
+    return Rendered(_to_bytes(videos[0], job) if decode else None, stopwatch.read())
 
 
 def _to_bytes(video: np.ndarray, job: Job) -> np.ndarray:

@@ -42,7 +42,7 @@ def test_a_recipe_parses_and_takes_more_flags(parsed, script):
         preset,
         attention_settings(options.settings).filled_from(preset.settings),
     )
-    assert bool(options.negative_prompt) == preset.name.startswith("wan")
+    assert bool(options.negative_prompt) == (preset.name.startswith("wan") and options.guidance != 1)
     page = (script.parent / "README.md").read_text()
     assert options.model in page and f"{preset.height}x{preset.width}x{preset.frames}" in page
     assert parsed(script, "--prompt", "two words")[0] == "two words"

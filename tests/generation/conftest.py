@@ -1,1 +1,43 @@
+import dataclasses
+
+import accelerate
+import diffusers
+import pytest
+
+from radial_attn.adapters.diffusers.model_tree import transformers_of
+from radial_attn.generation import job, savings
+from radial_attn.generation.options import Offload
 from tests.cli.conftest import captioned_clips, cli, finetune, generate, media, offline, saved  # noqa: F401
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, offload_anywhere):
+    return request.param
+
+
+@pytest.fixture
+def offload_anywhere(monkeypatch):
+    """Lets offloading through on a CPU, where its hooks run though nothing moves."""
+    choose, sequential = job.choose_placement, diffusers.DiffusionPipeline.enable_sequential_cpu_offload
+
+    def with_any_offload(name, dtype, offload, ranks):
+        return dataclasses.replace(choose(name, dtype, Offload.none, ranks), offload=offload)
+
+    monkeypatch.setattr(job, "choose_placement", with_any_offload)
+    # diffusers names the device "cpu:0", on which accelerate fails.
+    monkeypatch.setattr(
+        diffusers.DiffusionPipeline,
+        "enable_sequential_cpu_offload",
+        lambda pipe, device: (
+            sequential(pipe, device=device)
+            if device.type == "cuda"
+            else [accelerate.cpu_offload(model, device) for model in transformers_of(pipe)]
+        ),
+    )
+
+
+@pytest.fixture
+def fp8_anywhere(monkeypatch):
+    """torch multiplies fp8 matrices on a CPU too, and only the checks for a GPU stand in the way."""
+    monkeypatch.setattr(pytest.importorskip("torchao.quantization.quant_api"), "_check_hardware_support", lambda _: 0)
+    monkeypatch.setattr(savings, "check_fp8", lambda _: None)

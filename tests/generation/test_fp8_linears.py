@@ -6,21 +6,13 @@ from radial_attn.errors import InputError
 from tests import tiny
 
 torchao = pytest.importorskip("torchao.quantization")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-@pytest.fixture(autouse=True)
-def fp8_on_a_cpu(monkeypatch):
-    """torch multiplies fp8 matrices on a CPU too, and only the checks for a GPU stand in the way."""
-    monkeypatch.setattr(torchao.quant_api, "_check_hardware_support", lambda _: None)
 
 
 def quantized(model):
     return {name for name, weight in model.named_parameters() if isinstance(weight, torchao.Float8Tensor)}
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_blocks_linears_alone_are_quantised_and_zeros_give_no_nan(device):
+def test_the_blocks_linears_alone_are_quantised_and_zeros_give_no_nan(device, fp8_anywhere):
     model = tiny.wan_transformer().to(device, torch.bfloat16).requires_grad_(False)
     model.blocks[0].attn1.to_k.weight[3] = 0
     for weight in model.condition_embedder.text_embedder.parameters():

@@ -126,10 +126,10 @@ def test_only_the_33_channel_hunyuan_takes_a_guidance_of_1():
 @pytest.mark.parametrize(("name", "key", "authors"), [("hunyuan", "shift", 7), ("wan2.2-a14b", "flow_shift", 12)])
 def test_a_distilled_checkpoint_keeps_its_own_shift(cli, copy_of, name, key, authors):
     folder = copy_of(name)
-    assert planned(folder).scheduler == {key: authors}
+    assert planned(folder).schedule.changes == {key: authors}
     edit_json(folder / "scheduler" / "scheduler_config.json", **{key: 17.0})
-    assert planned(folder).scheduler == {key: 17}
-    assert planned(folder, flow_shift=2.0).scheduler == {key: 2}
+    assert planned(folder).schedule.changes == {key: 17}
+    assert planned(folder, flow_shift=2.0).schedule.changes == {key: 2}
 
 
 def test_finetune_and_compare_read_hunyuans_prompt_whole(finetune, cli, stand_in, monkeypatch):

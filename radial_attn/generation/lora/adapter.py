@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -45,14 +46,26 @@ class Lora:
     def content(self) -> LoraFile:
         return LoraFile.read(self.file)
 
-    def check(self, model: Any) -> None:
-        """Raise unless it fits the model, which may hold no weights, and warn of any part that will have no effect."""
+    @property
+    def is_dora(self) -> bool:
+        return any("magnitude" in update.parts for _, update in self.content.updates)
+
+    def check(self, model: Any, packed: Mapping[str, str] | None = None) -> None:
+        """Raise unless it fits the model, which may hold no weights, and warn of any part that will have no effect.
+
+        `packed` names the weights that will be quantised, and says how.
+        """
         fitted, name = self._fit(LayerFinder(model)), repr(str(self.file))
         if not fitted.adapters and not fitted.differences:
             example = f", such as {fitted.left_out[0]!r}," if fitted.left_out else ""
             raise InputError(
                 f"the LoRA {name} names none of the model's layers: its names{example} are in an unknown layout, or "
                 f"belong to another architecture than {type(model).__name__}"
+            )
+        if packed and (touched := next((weight for weight, _ in fitted.differences if weight in packed), None)):
+            raise InputError(
+                f"the LoRA {name} adds a full difference to {touched}, which is stored in {packed[touched]}; "
+                "use it with a 16-bit transformer"
             )
         if fitted.left_out:
             warnings.warn(
@@ -77,6 +90,7 @@ class Lora:
         ranks, alphas = {}, {}
         for layer, update in fitted.adapters.items():
             dtype, pattern = finder.weights[f"{layer}.weight"].dtype, f"^{re.escape(layer)}"
+            dtype = dtype if dtype.is_floating_point else model.dtype  # GGUF's blocks are bytes
             state |= {f"{layer}.{_PEFT_NAMES[part]}": t.to(dtype, copy=True) for part, t in update.parts.items()}
             ranks[pattern] = len(update.parts["down"])
             alphas[pattern] = update.scale * ranks[pattern]
@@ -88,6 +102,7 @@ class Lora:
         }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+            warnings.filterwarnings("ignore", message="TorchaoLoraLinear was instantiated")  # it is never merged
             model.load_lora_adapter(state, None, adapter_name=adapter_name, metadata=config, low_cpu_mem_usage=True)
         return True
 
@@ -112,7 +127,7 @@ class Lora:
         if not (targets := finder.find(layer)):
             return False
         parts, height = dict(update.parts), sum(map(len, targets.values()))
-        shape = finder.weights[next(iter(targets))].shape[1:]
+        shape = finder.shapes[next(iter(targets))][1:]
         if "down" in parts and (len(shape) != 1 or parts["down"].dim() != 2):  # a convolution, which is small
             product = parts.pop("up").float().flatten(1) @ parts.pop("down").float().flatten(1)
             parts["weight_diff"] = parts.get("weight_diff", product * 0).float().flatten(1) + update.scale * product

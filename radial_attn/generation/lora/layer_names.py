@@ -39,6 +39,11 @@ class LayerFinder:
 
         # PEFT moves a layer that has an adapter to `base_layer`.
         self.weights = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
+        self.shapes = {name: weight.shape for name, weight in self.weights.items()} | {
+            f"{name.replace('.base_layer', '')}.weight": torch.Size((layer.out_features, layer.in_features))
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear)  # GGUF's weights have the shape of their bytes
+        }
         self._convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {}).get("checkpoint_mapping_fn")
 
     def find(self, layer: str) -> dict[str, Tensor]:

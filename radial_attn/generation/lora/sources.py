@@ -1,8 +1,6 @@
 """From the LoRA flags to files, each with its strength and its expert."""
 
 import math
-import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,13 +9,13 @@ from pathlib import Path, PurePosixPath
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
 from radial_attn.errors import InputError, one_line
 from radial_attn.generation.checkpoint import Checkpoint, is_hub_id
+from radial_attn.generation.expert_names import warn_of_a_swap
 from radial_attn.generation.lora.adapter import Lora
 from radial_attn.generation.lora.file import CONFIG_FILES
 from radial_attn.generation.options import Options
 
 _SUFFIX = ".safetensors"
 FLAGS = dict(zip(EXPERTS, ("--lora", "--lora-2"), strict=True))
-_NOISE_LEVEL = re.compile(r"(?i:(high|low)[-_ ]?noise)|(?<![A-Z])(HIGH|LOW)(?![A-Z])")
 
 
 def given_loras(options: Options, checkpoint: Checkpoint) -> list[Lora]:
@@ -37,7 +35,7 @@ def given_loras(options: Options, checkpoint: Checkpoint) -> list[Lora]:
                 f"the LoRA {str(lora.file)!r} is for the other expert; give it as {FLAGS[str(named.pop())]}"
             )
         elif checkpoint.has_two_experts:
-            _warn_of_a_swap(lora)
+            warn_of_a_swap(lora.file, lora.expert, "--lora")
     for lora in loras:
         if lora.expert not in checkpoint.experts:
             fix = f"give it as {FLAGS[checkpoint.experts[0]]}"
@@ -121,17 +119,3 @@ def _download(flag: str, repository: str, name: str | None) -> Path:
             f"check the name and the connection; offline, {flag}-name is needed too"
         ) from error
     return path
-
-
-def _warn_of_a_swap(lora: Lora) -> None:
-    """Nothing but its path tells which of Wan 2.2's experts another trainer's file is for."""
-    for name in (lora.file.name, lora.file.parent.name):
-        if levels := {"".join(found).lower() for found in _NOISE_LEVEL.findall(name)}:
-            other = "low" if lora.expert == "transformer" else "high"
-            if levels == {other}:
-                warnings.warn(
-                    f"by its name, {str(lora.file)!r} is for the {other}-noise expert; --lora goes on the high-noise "
-                    "one, and --lora-2 on the low-noise one",
-                    stacklevel=2,
-                )
-            return

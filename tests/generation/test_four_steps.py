@@ -1,0 +1,114 @@
+"""The recipe for Wan 2.2 in four steps, with random weights under the names of the files that it downloads."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import diffusers
+import gguf
+import huggingface_hub.constants
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from radial_attn.adapters.fp8 import block_linears
+from radial_attn.families import PRESETS
+from tests import tiny
+from tests.published import PUBLISHED, cache_stand_in, hub_folder
+from tests.single_files import authors_name, finish_gguf
+
+SCRIPT = Path(__file__).parents[2] / "models" / "wan2.2-4step" / "run.sh"
+CAP = 22 * 2**30  # a 24 GB card also holds the CUDA context and a desktop
+Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
+
+
+def random_blocks(rows, columns, kind):
+    """Random bytes but for the blocks' float16 scales, which are set so that the weights are small."""
+    blocks = np.random.default_rng(0).integers(0, 256, (rows, columns // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    if kind is Q4_K:
+        blocks[..., :4] = np.float16([4e-5, 3e-4]).view(np.uint8)
+    else:
+        blocks[..., -2:] = np.float16([1e-5]).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def write_expert_and_lora(model, expert, lora):
+    """Q4_K_M keeps some values and some of the feed-forward outputs in 6 bits. Here all of those are."""
+    layers = set(block_linears(model))
+    packed = {f"{name}.weight" for name, layer in model.named_modules() if layer in layers}
+    writer, factors = gguf.GGUFWriter(expert, "wan"), {}
+    for name, weight in model.state_dict().items():
+        key = authors_name(name)
+        if name in packed:
+            kind = Q6_K if key.endswith((".v.weight", "ffn.2.weight")) else Q4_K
+            writer.add_tensor(key, random_blocks(*weight.shape, kind), raw_dtype=kind)
+            for half, shape in (("down", (64, weight.shape[1])), ("up", (len(weight), 64))):
+                factors[f"diffusion_model.{key[:-6]}lora_{half}.weight"] = (torch.randn(shape) / 100).bfloat16()
+        else:
+            writer.add_tensor(key, (torch.randn(weight.shape) / 50 + ("norm" in name and "weight" in name)).numpy())
+    finish_gguf(writer)
+    save_file(factors, lora)
+
+
+@pytest.fixture
+def recipe(cli, tmp_path, monkeypatch):
+    """Runs the script's command line in this process, on a transformer of the given config."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "radial-attn").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    (tmp_path / "radial-attn").chmod(0o755)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    words = subprocess.run([SCRIPT], env=path, capture_output=True, text=True, check=True).stdout.splitlines()
+    given = dict(zip(words[1::2], words[2::2], strict=True))
+
+    def run(config, pipe, *flags):
+        with torch.device("meta"):
+            model = diffusers.WanTransformer3DModel(**config)
+        folder = cache_stand_in(PUBLISHED["wan2.2-a14b"], tmp_path, pipe, shard_size="5GB")
+        for expert in ("transformer", "transformer_2"):
+            model.save_config(folder / expert)
+            next((folder / expert).glob("*.safetensors")).unlink()
+        write_expert_and_lora(model, tmp_path / "expert", tmp_path / "lora")
+        for second in ("", "-2"):
+            owner, name, file = given[f"--transformer{second}"].removeprefix("hf://").split("/", 2)
+            lora = hub_folder(tmp_path, given[f"--lora{second}"]) / given[f"--lora{second}-name"]
+            for link, target in ((hub_folder(tmp_path, f"{owner}/{name}") / file, "expert"), (lora, "lora")):
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(tmp_path / target)
+        result = cli(words, *flags)
+        assert result.status == 0 and "warning" not in result.err, result.err
+        return result
+
+    return run
+
+
+def test_it_gives_each_expert_two_of_the_loras_four_steps(recipe, offload_anywhere):
+    config = {**tiny.wan_transformer().config, "attention_head_dim": 128, "ffn_dim": 256}
+    config = {name: value for name, value in config.items() if not name.startswith("_")}
+    result = recipe(config, tiny.wan22(), "--device cpu --backend reference --height 32 --width 32 --frames 5")
+    (pipe,) = result.pipes
+    assert pipe.scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.33, 625], abs=0.01)
+    assert (pipe.scheduler.timesteps >= 1000 * pipe.config.boundary_ratio).tolist() == [True, True, False, False]
+    for expert in (pipe.transformer, pipe.transformer_2):
+        layer = expert.blocks[0].attn1.to_q
+        assert layer.base_layer.weight.shape == (256, 144) and list(layer.scaling.values()) == [1]
+    assert result.frames.std() > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_its_peak_memory_suits_a_24_gb_card(recipe, capsys):
+    pipe = tiny.wan22()
+    pipe.vae = diffusers.AutoencoderKLWan()
+    pipe.text_encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(260, d_model=4096, num_layers=1))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))
+    try:
+        result = recipe(PRESETS["wan2.2-a14b"].config, pipe)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    with capsys.disabled():
+        print(f"\n{result.out}Peak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB allocated")
+    assert result.frames.shape == (81, 720, 1280, 3) and torch.cuda.max_memory_reserved() <= CAP

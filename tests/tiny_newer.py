@@ -221,6 +221,18 @@ def cosmos(pipeline="Cosmos2VideoToWorldPipeline"):
 
 
 @seeded
+def cosmos_transfer():
+    shape = {name: value for name, value in _cosmos_shape(17).items() if name.endswith(("heads", "dim", "ratio"))}
+    shape["text_embed_dim"] = 2 * WIDTH  # it takes every layer of the encoder
+    config = {**_cosmos_shape(17), **shape, "controlnet_block_every_n": 2, "extra_pos_embed_type": None}
+    return diffusers.Cosmos2_5_TransferPipeline(
+        **{**_wan_parts(), "text_encoder": _qwen25(), "safety_checker": NoGuardrail()},
+        transformer=diffusers.CosmosTransformer3DModel(**config),
+        controlnet=diffusers.CosmosControlNetModel(n_controlnet_blocks=1, model_channels=32, **shape),
+    )
+
+
+@seeded
 def framepack():
     config = {**tiny.hunyuan_transformer().config, "has_image_proj": True, "image_proj_dim": WIDTH}
     vision = transformers.SiglipVisionConfig(**{**tiny._VISION, "patch_size": 8})

@@ -7,6 +7,7 @@ from radial_attn.discovery import declared
 from radial_attn.errors import InputError
 from radial_attn.families.family import Benchmark, Family, Loading, Shard, Training
 from radial_attn.families.preset import CAUTIOUS, Preset
+from radial_attn.families.refusals import REFUSALS
 
 __all__ = ["CAUTIOUS", "FAMILIES", "PRESETS", "Benchmark", "Family", "Loading", "Preset", "Shard", "Training"]
 
@@ -25,16 +26,21 @@ def named_preset(name: str) -> Preset:
     return PRESETS[name]
 
 
+def built_in_family(transformer: object) -> Family | None:
+    """The family of the class that a transformer is, or derives from. A class that cannot be served is refused."""
+    for name in (base.__name__ for base in type(transformer).__mro__):
+        if name in FAMILIES:
+            return FAMILIES[name]
+        if name in REFUSALS:
+            raise InputError(f"{name} is not a supported model: {REFUSALS[name]}; run it without radial_attn")
+    return None
+
+
 def family_of(transformer: object) -> Family:
-    """The built-in family of the class that a transformer is, or derives from."""
-    for base in type(transformer).__mro__:
-        if base.__name__ in FAMILIES:
-            return FAMILIES[base.__name__]
-    raise unsupported(type(transformer).__name__)
+    if (family := built_in_family(transformer)) is None:
+        raise InputError(unsupported(type(transformer).__name__))
+    return family
 
 
-def unsupported(name: str) -> InputError:
-    return InputError(
-        f"{name} is not a supported model; the supported transformers are {', '.join(FAMILIES)}. "
-        "For another one, pass family=radial_attn.Family(...) to apply"
-    )
+def unsupported(name: str) -> str:
+    return f"{name} is not a supported model; the supported transformers are {', '.join(FAMILIES)}"

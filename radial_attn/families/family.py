@@ -110,6 +110,7 @@ class Family:
         unpadded_text: Whether the blocks see another length with each prompt. They are then compiled for any length.
         skipped_layers: From the config and the inputs, the layers whose processors leave attention out on purpose.
         why_dense: From the same, why this forward has to run dense and how to avoid that, or None. The user is told.
+        dtype_module: For a model that casts its latents, the path of a module whose `weight` has attention's dtype.
 
     Raises:
         InputError: A path has no `*`, or `grid` is not a function.
@@ -136,6 +137,7 @@ class Family:
     unpadded_text: bool = False
     skipped_layers: Callable[[Any, Mapping[str, Any]], Collection[int]] | None = None
     why_dense: Callable[[Any, Mapping[str, Any]], str | None] | None = None
+    dtype_module: str | None = None
 
     def __post_init__(self) -> None:
         for paths in (self.attention, self.side_attention):

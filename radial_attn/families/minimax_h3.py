@@ -40,5 +40,6 @@ MINIMAX_H3 = Family(
     presets=(_PRESET,),
     loading=Loading(min_steps=2),
     unpadded_text=True,
+    dtype_module="transformer_blocks.0.norm1",  # its latents stay in float32
 )
 FAMILIES = (MINIMAX_H3,)

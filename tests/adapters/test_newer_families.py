@@ -1,6 +1,7 @@
 """The later families' pipelines, from prompt to latents, against stock attention under the same mask."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.utils import counters
 import radial_attn
 from radial_attn import InputError, TokenGrid
 from radial_attn.families import family_of
+from radial_attn.runtime import route
 from tests import tiny, tiny_newer
 from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked
 from tests.adapters.test_adaptive import ADAPTIVE, adapted
@@ -204,6 +206,34 @@ def test_framepack_gives_each_section_a_warm_up_and_takes_a_padded_batch():
             want = pipe.transformer(**batch)[0]
         radial_attn.apply(pipe, **SPARSE)
         assert_same(pipe.transformer(**batch)[0], want)
+
+
+@pytest.mark.slow
+def test_each_chunk_of_cosmos_transfer_has_a_warm_up_though_one_bar_counts_them_all(monkeypatch):
+    from diffusers.models.controlnets import controlnet_cosmos
+
+    # torchvision is not installed, and the ControlNet takes it for one resize.
+    resize = SimpleNamespace(resize=lambda mask, size, interpolation: torch.nn.functional.interpolate(mask, size))
+    transforms = SimpleNamespace(functional=resize, InterpolationMode=SimpleNamespace(NEAREST=None))
+    monkeypatch.setattr(controlnet_cosmos, "transforms", transforms, raising=False)
+    pipe, seen = tiny_newer.cosmos_transfer(), []
+    handle = radial_attn.apply(pipe, **{**SPARSE, "dense_steps": 0.3})
+    pipe.transformer.register_forward_hook(lambda *_: seen.append(handle.report()))
+    size = {"height": 32, "width": 32, "num_frames_per_chunk": 9, "max_sequence_length": 24}
+    run(pipe, steps=3, controls=[PICTURE] * 17, guidance_scale=1, **size)
+    assert [report.sparse_calls for report in seen] == [0, 2, 4, 4, 6, 8]
+    assert (seen[0].grid, seen[-1].grid) == (TokenGrid(3, 4), TokenGrid(2, 4, 4, text_first=True))
+
+
+def test_minimax_h3s_backend_is_chosen_for_the_dtype_of_its_blocks_and_not_of_its_latents(monkeypatch):
+    pipe, dtypes, choose = minimax_h3(), set(), route.choose_backend
+    pipe.transformer.bfloat16()
+    monkeypatch.setattr(
+        route, "choose_backend", lambda name, problem: dtypes.add(problem.dtype) or choose(name, problem)
+    )
+    handle = radial_attn.apply(pipe, **SPARSE)
+    run(pipe, **{**H3, "height": 32, "width": 32})
+    assert dtypes == {torch.bfloat16} and handle.report().sparse_calls == 2
 
 
 def test_skyreels_block_causal_forcing_is_refused_and_the_advice_works():

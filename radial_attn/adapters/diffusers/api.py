@@ -16,7 +16,7 @@ from radial_attn.adapters.diffusers.progress import ProgressWatcher
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.adapters.diffusers.tokenizer import warn_if_spaces_are_lost
 from radial_attn.errors import InputError
-from radial_attn.families import CAUTIOUS, Family, family_of, named_preset, unsupported
+from radial_attn.families import CAUTIOUS, Family, built_in_family, family_of, named_preset, unsupported
 from radial_attn.layout import BlockLayout
 from radial_attn.masks.base import Mask
 from radial_attn.masks.radial_rule import RadialPattern
@@ -121,7 +121,7 @@ def apply(
             share of attention's weight that the mask keeps.
         min_recall: In place of `decay_factor`, give each head in each call the sparsest mask with this recall.
         calibration: A file from `Handle.save_calibration`, which `min_recall` follows in place of measuring.
-        family: Describes a transformer that is not built in.
+        family: Describes a transformer that is not built in. Adaptive attention can often do without one.
         preset: The name of the preset whose settings to take, in place of the one that the model's config suggests.
 
     Returns:
@@ -143,9 +143,12 @@ def apply(
         raise InputError(f"family must be a radial_attn.Family, not {family!r}")
     experts = _experts(pipe)
     first, is_pipeline = next(iter(experts.values())), not isinstance(pipe, nn.Module)
-    described, model_index = family or family_of(first), getattr(pipe, "config", None) if is_pipeline else None
-    found = described.preset_for(getattr(first, "config", {}), model_index) if preset is None else named_preset(preset)
-    name, defaults = (found.name, found.settings) if found else (described.name, CAUTIOUS)
+    described, model_index = family or built_in_family(first), getattr(pipe, "config", None) if is_pipeline else None
+    found = None if preset is None else named_preset(preset)
+    if found is None and described is not None:
+        found = described.preset_for(getattr(first, "config", {}), model_index)
+    name = described.name if described else type(first).__name__
+    name, defaults = (found.name, found.settings) if found else (name, CAUTIOUS)
     runtime = PipelineRuntime(name, settings.filled_from(defaults))
     installer = Installer(runtime, family)
     patches = installer.install(pipe, experts)
@@ -198,4 +201,4 @@ def _experts(pipe: Any) -> dict[str, Any]:
         return experts
     if hasattr(pipe, "load_components"):
         raise InputError(f"this {type(pipe).__name__} holds no transformer yet; call its load_components first")
-    raise unsupported(f"{type(pipe).__name__}, which has no transformer,")
+    raise InputError(unsupported(f"{type(pipe).__name__}, which has no transformer,"))

@@ -8,9 +8,12 @@ from torch import nn
 from radial_attn.adapters.diffusers.model_tree import EXPERTS, expert_of_layer, experts_of, layer_prefix
 from radial_attn.adapters.diffusers.patch import Patch, patch_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
+from radial_attn.adapters.diffusers.searching_patch import SearchingPatch
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
+from radial_attn.adapters.diffusers.unknown_model import why_unsearchable, with_template
 from radial_attn.errors import InputError
-from radial_attn.families import Family, family_of
+from radial_attn.families import Family, built_in_family, unsupported
+from radial_attn.masks.adaptive import AdaptiveMask
 
 
 @dataclass
@@ -24,10 +27,7 @@ class Installer:
 
     def install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
         """Patch these transformers of a pipeline, or a bare one, in place of any earlier patch."""
-        patches = [
-            Patch(model, self.family or family_of(model), self.runtime, self._prefix(target, name))
-            for name, model in experts.items()
-        ]
+        patches = [self._patch(model, self._prefix(target, name)) for name, model in experts.items()]
         self._check_calibration(target, patches)
         for patch in patches:
             if (earlier := patch_of(patch.transformer)) and earlier.sharding:
@@ -54,6 +54,14 @@ class Installer:
                     if self.sharded:
                         raise
                     self.runtime.warn(f"the pipeline's new {name} is not patched, and runs dense: {error}")
+
+    def _patch(self, model: Any, prefix: str) -> Patch:
+        if family := self.family or built_in_family(model):
+            return Patch(model, family, self.runtime, prefix)
+        if isinstance(self.runtime.settings.mask, AdaptiveMask):  # the one mask that needs no frames
+            return SearchingPatch(model, self.runtime, prefix)
+        hint = ". With quality='balanced' or pattern='adaptive', apply looks for its self-attention by itself"
+        raise with_template(model, unsupported(type(model).__name__) + ("" if why_unsearchable(model) else hint))
 
     def _prefix(self, target: Any, expert: str) -> str:
         calibration, alone = self.runtime.calibration, list(experts_of(target)) == [expert] and not self.runtime.heads

@@ -29,7 +29,7 @@ from radial_attn.adapters.diffusers.sharding import Sharding
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
-from radial_attn.runtime.route import Routes, attention_dtype
+from radial_attn.runtime.route import Route, Routes, attention_dtype
 from radial_attn.runtime.tally import FinishedCall
 
 _STATE_VERSION = 2
@@ -56,10 +56,16 @@ class _Site:
 
 
 @dataclass(frozen=True)
-class _Forward:
-    """The forward in progress."""
+class Forward:
+    """The forward in progress. `is_opaque` is as in `Redirection`."""
 
     thread: int
+    device: torch.device
+    is_opaque: bool
+
+
+@dataclass(frozen=True)
+class _Planned(Forward):
     routes: Routes
     call_flops: int
     skipped: Collection[int]  # the depths at which the model leaves attention out on purpose
@@ -80,8 +86,12 @@ class Patch:
                 f"{type(transformer).__name__} has no attention modules with a processor at "
                 f"{', '.join(family.attention)}; correct the family's paths"
             )
-        self.heads, self._head_dim = _head_shape(transformer, self.sites[0].attention)
-        self._forward: _Forward | None = None
+        if family.dtype_module and not any(
+            hasattr(m, "weight") for m in find_modules(transformer, family.dtype_module)
+        ):
+            raise InputError(f"there is no module with a weight at {family.dtype_module}; correct dtype_module")
+        self.heads, self._head_dim = self._head_shape()
+        self._forward: Forward | None = None
         self._hooks: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,6 +117,17 @@ class Patch:
         modules = [module for path in paths for module in find_modules(self.transformer, path)]
         names = {module: name for name, module in self.transformer.named_modules()}
         return [_Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
+
+    def _head_shape(self) -> tuple[int, int]:
+        attention, config = self.sites[0].attention, getattr(self.transformer, "config", None)
+        heads = getattr(attention, "heads", None) or getattr(attention, "num_heads", None)
+        head_dim = getattr(config, "attention_head_dim", None) or sum(getattr(config, "axes_dims", ()))  # Kandinsky's
+        if heads and hasattr(attention, "inner_dim"):
+            head_dim = attention.inner_dim // heads
+        if not heads or not head_dim:
+            name = type(attention).__name__
+            raise InputError(f"cannot tell the head size of {name}; give it `heads` and `inner_dim`")
+        return heads, head_dim
 
     def install(self) -> None:
         self.transformer._radial_attn_patch = self  # first, and gone last, so that `remove` can follow an interrupt
@@ -147,28 +168,35 @@ class Patch:
 
     @torch.compiler.disable
     def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        runtime, gradients = self.runtime, torch.is_grad_enabled()
+        gradients = torch.is_grad_enabled()
         remove_modes(Redirect)
         self._follow_fusing()
         self._check_parallelism(gradients)
         inputs = arguments_by_name(transformer, args, kwargs)
-        grid = self._grid(inputs)
-        latents = next(value for value in (*inputs.values(), *args) if isinstance(value, Tensor))
-        device, padding = self._device_of(latents), self.family.text_padding
-        dtype, is_padded = attention_dtype(latents.dtype, device), padding in ("masked", "squared")
+        latents = next((value for value in (*inputs.values(), *args) if isinstance(value, Tensor)), None)
+        if latents is None:
+            raise InputError(f"the forward of {type(transformer).__name__} was given no tensor of latents")
+        forward = self._forward = self._start_layers(inputs, latents, gradients)
+        if gradients:
+            RouteKeeper.install(transformer)
+        if self.runtime.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
+            for block in self.blocks:
+                compile_block(block, any_length=forward.is_opaque)
+
+    def _start_layers(self, inputs: Mapping[str, Any], latents: Tensor, gradients: bool) -> Forward:
+        """Give each layer its route for the coming forward."""
+        runtime, family, config = self.runtime, self.family, getattr(self.transformer, "config", None)
+        grid, device, padding = self._grid(inputs), self._device_of(latents), family.text_padding
+        typed: Any = find_modules(self.transformer, family.dtype_module)[0].weight if family.dtype_module else latents
+        dtype, is_padded = attention_dtype(typed.dtype, device), padding in ("masked", "squared")
         shards = None if self.sharding is None else self.sharding.start(grid, inputs, device)
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded)
-        family, config = self.family, getattr(transformer, "config", None)
         if reason := family.why_dense and family.why_dense(config, inputs):
-            runtime.warn(f"attention ran dense because {reason}")
-            routes = replace(routes, no_gain=reason, stock=UNTOUCHED.route, dense=UNTOUCHED.route)
+            routes = self._kept_dense(routes, reason)
         dense_layers = runtime.settings.dense_layers or 0
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
-        call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
-        skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()
-        self._forward = _Forward(threading.get_ident(), routes, call_flops, skipped)
         is_opaque = family.unpadded_text and not gradients
         for site in self.sites:
             prefers_stock = has_chosen_backend(site.attention.processor)
@@ -177,13 +205,14 @@ class Patch:
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)
             redirection = Redirection(route, grid.video_end, padding, shards, is_opaque=is_opaque)
             site.layer.start(UNTOUCHED if is_untouched else redirection, record)
-            if is_opaque:
-                site.layer.make_findable()
-        if gradients:
-            RouteKeeper.install(transformer)
-        if runtime.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
-            for block in self.blocks:
-                compile_block(block, any_length=is_opaque)
+        call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
+        skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()
+        return _Planned(threading.get_ident(), device, is_opaque, routes, call_flops, skipped)
+
+    def _kept_dense(self, routes: Routes, reason: str) -> Routes:
+        self.runtime.warn(f"attention ran dense because {reason}")
+        stock = Route(routes.grid.tokens)
+        return replace(routes, no_gain=reason, stock=stock, dense=stock)
 
     @torch.compiler.disable
     def _after(self, transformer: Any, args: Any, output: Any) -> Any:
@@ -204,9 +233,10 @@ class Patch:
                 "move the padding there, or remove the patch"
             )
         # A CUDA graph's next replay overwrites its output, which under guidance the pipeline has yet to read.
-        return tree_map_only(Tensor, Tensor.clone, output) if forward.routes.device.type == "cuda" else None
+        return tree_map_only(Tensor, Tensor.clone, output) if forward.device.type == "cuda" else None
 
-    def _count(self, forward: _Forward) -> None:
+    def _count(self, forward: Forward) -> None:
+        assert isinstance(forward, _Planned)
         calls, bypassed = [], []
         for site in self.sites:
             layer, redirection = site.layer, site.layer.redirection or UNTOUCHED
@@ -287,14 +317,3 @@ class Patch:
 
 def patch_of(transformer: Any) -> Patch | None:
     return vars(transformer).get("_radial_attn_patch")
-
-
-def _head_shape(transformer: Any, attention: Any) -> tuple[int, int]:
-    config = getattr(transformer, "config", None)
-    heads = getattr(attention, "heads", None) or getattr(attention, "num_heads", None)
-    head_dim = getattr(config, "attention_head_dim", None) or sum(getattr(config, "axes_dims", ()))  # Kandinsky's
-    if heads and hasattr(attention, "inner_dim"):
-        head_dim = attention.inner_dim // heads
-    if not heads or not head_dim:
-        raise InputError(f"cannot tell the head size of {type(attention).__name__}; give it `heads` and `inner_dim`")
-    return heads, head_dim

@@ -43,6 +43,8 @@ class Redirection:
 
 
 UNTOUCHED = Redirection(Route(0), intercepts=False)
+# From a call's queries, its keys and whether it has a mask, its own redirection, or None if it is not the video's.
+Finder = Callable[[Tensor, Tensor, bool], Redirection | None]
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 
 
@@ -52,15 +54,16 @@ class Layer:
     def __init__(self) -> None:
         self.start(None)
 
-    def make_findable(self) -> None:
-        """For opaque calls. The key is a tensor, because a graph would be compiled again for each number."""
-        if id(self) not in _LAYERS:
-            _LAYERS[id(self)], self.key = self, torch.tensor(id(self), device="cpu")
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer, ()  # it holds nothing that outlasts a forward
 
-    def start(self, redirection: Redirection | None, record: CallRecord | None = None) -> None:
+    def start(
+        self, redirection: Redirection | None, record: CallRecord | None = None, find: Finder | None = None
+    ) -> None:
+        if redirection is not None and redirection.is_opaque and id(self) not in _LAYERS:
+            # The key is a tensor, because a graph would be compiled again for each number.
+            _LAYERS[id(self)], self.key = self, torch.tensor(id(self), device="cpu")
+        self.find = find
         self.redirection = redirection  # None between forwards
         self.record = record or CallRecord()
         self.called = False
@@ -102,15 +105,16 @@ class Redirect(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        route, shards = self.redirection.route, self.redirection.shards
-
         def stock(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return TORCH_ATTENTION(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-        if query.shape[-2] != key.shape[-2]:  # cross-attention in the same processor, as image adapters add
+        find = self.layer.find
+        redirection = self.redirection if find is None else find(query, key, attn_mask is not None)
+        if redirection is None or query.shape[-2] != key.shape[-2]:  # cross-attention, as image adapters add
             return stock(query, key, value)
-        _check_call(self.redirection, query, dropout_p, is_causal)
-        kv_lengths = self._lengths(attn_mask, query)
+        route, shards = redirection.route, redirection.shards
+        _check_call(redirection, query, dropout_p, is_causal)
+        kv_lengths = self._lengths(attn_mask, query.shape[0], route.tokens)
         self.layer.intercepted = True
         factor = query.shape[3] ** -0.5 if scale is None else scale
 
@@ -125,9 +129,8 @@ class Redirect(TorchFunctionMode):
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
         return (attend(q, k, v) if shards is None else shards.attend(attend, q, k, v)).transpose(1, 2)
 
-    def _lengths(self, mask: Tensor | None, query: Tensor) -> Tensor | None:
+    def _lengths(self, mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:
         """Each sample's count of keys. Whether the mask was only padding is read once, when the forward ends."""
-        batch, tokens = query.shape[0], self.redirection.route.tokens
         if self.text_mask is not None:
             keys = self.text_mask.bool()
         elif mask is None:

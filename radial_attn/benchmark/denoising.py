@@ -131,8 +131,10 @@ def _time_variant(
                     compile_block(block)
                     stack.callback(uncompile_block, block)
             return forward(), None, max(peaks, default=None), None
-        settings = {"backend": variant.backend, "compile": variant.compiled, "quality": variant.quality}
-        handle = stack.enter_context(apply(model, preset=preset.name, **settings))
+        handle = apply(
+            model, preset=preset.name, backend=variant.backend, compile=variant.compiled, quality=variant.quality
+        )
+        stack.enter_context(handle)
         handle.set_step(0, preset.steps)
         first = forward()
         handle.set_step(preset.steps - 1, preset.steps)

@@ -106,7 +106,7 @@ def compare(
     twin = runner.rounded_otherwise(dense) if floor else None
 
     shown = [(run.name, run.frames) for run in runs]
-    write_video(comparison_video(dense.frames, shown, twin and twin.frames), video_path, job.fps)
+    write_video(comparison_video(dense.frames, shown, twin.frames if twin else None), video_path, job.fps)
     trials = [Trial(run.name, similarity(dense.frames, run.frames), run.seconds, run.report) for run in runs]
     first, written = trials[0], [video_path, json_path]
     seconds = {"dense": dense.seconds, "radial": first.denoising_seconds}

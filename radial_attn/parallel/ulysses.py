@@ -4,14 +4,17 @@ Between attention calls, each rank holds a slice of the video tokens and all of 
 that for all of the tokens and a slice of the heads. Slices may be uneven, so no count has to divide by the ranks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from radial_attn.errors import InputError
+
+_Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Shards:
 
     @classmethod
     def of(cls, video_tokens: int, group: "dist.ProcessGroup | None" = None) -> "Shards":
-        return cls(tuple(_deal(video_tokens, dist.get_world_size(group))), dist.get_rank(group), group)
+        return cls(tuple(deal(video_tokens, dist.get_world_size(group))), dist.get_rank(group), group)
 
     @property
     def start(self) -> int:
@@ -46,11 +49,21 @@ class Shards:
         joined = self._trade([mine] * len(self.sizes), [size * mine[0].numel() for size in self.sizes])
         return joined.view(-1, *mine.shape[1:]).transpose(0, 1).contiguous()
 
-    def attend(self, attention: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self,
+        attention: Callable[[Tensor, Tensor, Tensor], Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cuts: Sequence[int] = (),
+    ) -> Tensor:
         """Run `attention` as if on one device.
 
         All tensors are `[batch, tokens, heads, head_dim]`. Here the tokens are this rank's video tokens and then any
         text, which is the same on every rank. `attention` gets all video tokens, then the text, for some of the heads.
+
+        With `cuts`, it gets only one of the segments into which they cut the video, and the text goes with the last.
+        Each segment then has its own run of consecutive ranks, which share its heads.
         """
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             raise InputError("sequence parallelism has no gradients; run it under torch.no_grad()")
@@ -59,28 +72,43 @@ class Shards:
                 f"q, k and v must have one shape, with at least this rank's {self.size} tokens; "
                 f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
             )
-        heads = _deal(q.shape[2], len(self.sizes))
-        q, k, v = self._to_heads(q, heads), self._to_heads(k, heads), self._to_heads(v, heads)
-        return self._to_tokens(attention(q, k, v) if heads[self.rank] else q, heads)
+        segments, text = list(pairwise([0, *cuts, sum(self.sizes)])), q.shape[1] - self.size
+        heads = deal(q.shape[2], len(self.sizes) // len(segments))
+        q, k, v = (self._to_heads(tensor, heads, segments) for tensor in (q, k, v))
+        return self._to_tokens(attention(q, k, v) if q.numel() else q, heads, segments, text)
 
-    def _to_heads(self, tensor: Tensor, heads: list[int]) -> Tensor:
+    def _to_heads(self, tensor: Tensor, heads: list[int], segments: list[_Range]) -> Tensor:
         batch, tokens, _, dim = tensor.shape
-        own = heads[self.rank]
+        segment, share = divmod(self.rank, len(heads))
         parts = tensor.transpose(0, 1).split(heads, dim=2)  # tokens first, so that the slices arrive already joined
-        joined = self._trade([part[: self.size] for part in parts], [size * batch * own * dim for size in self.sizes])
-        joined = joined.view(sum(self.sizes), batch, own, dim)
-        if tokens > self.size:
-            joined = torch.cat([joined, parts[self.rank][self.size :]])
+        pieces = [self._overlaps(one)[self.rank] for one in segments]
+        sent = [
+            part[end - count : end] for count, end in zip(pieces, accumulate(pieces), strict=True) for part in parts
+        ]
+        arriving = self._overlaps(segments[segment])
+        joined = self._trade(sent, [count * batch * heads[share] * dim for count in arriving])
+        joined = joined.view(sum(arriving), batch, heads[share], dim)
+        if tokens > self.size and segment == len(segments) - 1:
+            joined = torch.cat([joined, parts[share][self.size :]])
         return joined.transpose(0, 1)
 
-    def _to_tokens(self, tensor: Tensor, heads: list[int]) -> Tensor:
+    def _to_tokens(self, tensor: Tensor, heads: list[int], segments: list[_Range], text: int) -> Tensor:
         batch, tokens, _, dim = tensor.shape
-        text = tokens - sum(self.sizes)
-        slices = tensor.split([*self.sizes, text], dim=1)
-        sent = [torch.cat([part, slices[-1]], dim=1) if text else part for part in slices[:-1]]
-        counts = [batch * (self.size + text) * n * dim for n in heads]
-        parts = self._trade(sent, counts).split(counts)
-        return torch.cat([parts[rank].view(batch, self.size + text, n, dim) for rank, n in enumerate(heads)], dim=2)
+        leaving = self._overlaps(segments[self.rank // len(heads)])
+        *slices, own_text = tensor.split([*leaving, tokens - sum(leaving)], dim=1)
+        sent = [torch.cat([part, own_text], dim=1) if own_text.shape[1] else part for part in slices]
+        lengths = [self._overlaps(one)[self.rank] for one in segments]
+        lengths[-1] += text
+        shapes = [(batch, length, count, dim) for length in lengths for count in heads]
+        counts = [batch * length * count * dim for _, length, count, _ in shapes]
+        parts = [part.view(shape) for part, shape in zip(self._trade(sent, counts).split(counts), shapes, strict=True)]
+        rows = [torch.cat(parts[first : first + len(heads)], dim=2) for first in range(0, len(parts), len(heads))]
+        return torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
+
+    def _overlaps(self, segment: _Range) -> list[int]:
+        """How many tokens of a segment each rank holds."""
+        slices = pairwise([0, *accumulate(self.sizes)])
+        return [max(0, min(end, segment[1]) - max(start, segment[0])) for start, end in slices]
 
     def _trade(self, parts: list[Tensor], counts: list[int]) -> Tensor:
         """Send `parts[r]` to rank `r`, and return the `counts[r]` numbers from each rank `r`, end to end."""
@@ -94,5 +122,6 @@ class Shards:
         return received
 
 
-def _deal(count: int, ranks: int) -> list[int]:
+def deal(count: int, ranks: int) -> list[int]:
+    """Each rank's share of `count` things."""
     return [count // ranks + (rank < count % ranks) for rank in range(ranks)]

@@ -24,7 +24,7 @@ def comparison_video(
 
 def _difference(dense: np.ndarray, other: np.ndarray) -> np.ndarray:
     pairs = zip(map(Image.fromarray, dense), map(Image.fromarray, other), strict=True)
-    return np.stack([ImageChops.difference(a, b).point(lambda value: GAIN * value) for a, b in pairs])
+    return np.stack([np.asarray(ImageChops.difference(a, b).point(lambda value: GAIN * value)) for a, b in pairs])
 
 
 def _titled(title: str, video: np.ndarray) -> np.ndarray:

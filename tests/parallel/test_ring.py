@@ -1,0 +1,81 @@
+"""Ring attention, alone and with Ulysses, in real gloo processes on loopback."""
+
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from radial_attn import BlockLayout, InputError, radial_layout
+from radial_attn.parallel import Shards, ring_attention
+from radial_attn.parallel.ring_plan import RingPlan
+from tests import oracle
+from tests.parallel.test_parallel import run
+
+
+def layouts():
+    """Each with its video tokens and heads."""
+    generator = torch.Generator().manual_seed(0)
+    by_head, holes = (torch.rand(shape, generator=generator) < 0.3 for shape in ((3, 11, 6), (8, 8)))
+    holes[2] = False
+    return [
+        (radial_layout(13, 77, 30, "hunyuan", block_size=64), 13 * 77, 5),
+        (BlockLayout.full(9), 7, 1),  # fewer blocks than segments, and fewer heads than ranks
+        (BlockLayout.from_dense(by_head, 171, (16, 32)), 171, 3),
+        (BlockLayout.from_dense(holes, 128, 16), 90, 2),  # a row that sees nothing, and several blocks of text
+    ]
+
+
+def degrees():
+    return [degree for degree in range(1, dist.get_world_size() + 1) if dist.get_world_size() % degree == 0]
+
+
+def any_layout():
+    for (layout, video, heads), degree in product(layouts(), degrees()):
+        whole = torch.randn(3, 2, layout.tokens, heads, 8, generator=torch.Generator().manual_seed(0)).double()
+        shards, lengths = Shards.of(video), torch.tensor([layout.tokens, video - 2])
+        want = oracle.attention(*whole, layout, lengths)[0]
+        whole[1:, 1, video - 2 :] = torch.nan
+        mine = torch.cat([shards.take(whole[:, :, :video], 2), whole[:, :, video:]], dim=2)
+        got = ring_attention(*mine, layout, shards, degree, lengths)
+        torch.testing.assert_close(got, torch.cat([shards.take(want[:, :video]), want[:, video:]], dim=1))
+
+
+def only_kept_blocks_travel():
+    ranks, blocks = dist.get_world_size(), torch.arange(4 * dist.get_world_size())
+    layout = BlockLayout.from_dense((blocks[:, None] - blocks) % len(blocks) <= 1, block_size=16)
+    shards, x = Shards.of(layout.tokens), torch.randn(1, 64, 2, 8)
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfers:
+        ring_attention(x, x, x, layout, shards, ranks)
+    received = [(op.peer, op.tensor.shape[2]) for call in transfers.call_args_list for op in call.args[0][:1]]
+    assert received == [((dist.get_rank() - 1) % ranks, 16)]
+    with pytest.raises(InputError, match="does not divide"):
+        ring_attention(x, x, x, layout, shards, 5)
+    with pytest.raises(InputError, match="does not fit"):
+        ring_attention(x, x, x, BlockLayout.full(64), shards, ranks)
+
+
+def calls():
+    any_layout()
+    only_kept_blocks_travel()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_every_degree_equals_one_process(ranks, tmp_path):
+    run(ranks, calls, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("frames", "frame", "text", "pattern", "degrees"),
+    [
+        (21, 3600, 0, "wan", (2, 3, 4, 8, 16)),
+        (33, 3600, 256, "hunyuan", (2, 8, 32)),
+        (129, 3600, 256, "hunyuan", (64,)),
+    ],
+)
+def test_the_busiest_segment_is_near_the_mean(frames, frame, text, pattern, degrees):
+    layout = radial_layout(frames, frame, text, pattern)
+    for degree in degrees:
+        work = RingPlan.of(layout, frames * frame, degree).work()
+        assert sum(work) == len(layout.indices) and max(work) <= 1.15 * sum(work) / degree

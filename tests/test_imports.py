@@ -1,9 +1,11 @@
 """The package imports torch late, and programs of earlier releases must not notice."""
 
+import runpy
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import radial_attn
 
@@ -16,6 +18,12 @@ def test_importing_the_package_registers_the_operators(imports):
     code = f"{imports}; ops = torch.ops.radial_attn; ops.sparse_attention, ops.refined_attention, ops.sampled_recall"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1+cu126"))
+    with pytest.raises(ImportError, match=r"needs torch 2\.8 or later, not 2\.7\.1"):
+        runpy.run_module("radial_attn.ops.__init__")
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -16,6 +16,7 @@ class Hopper(TiledBackend):
     rank = 10
     min_tokens = 8192
     max_density = 0.9
+    oldest_triton = (3, 6)  # torch 2.10 brings it. Older ones lack parts of Gluon
 
     def config(self, device: torch.device) -> TileConfig:
         return SM90

@@ -53,6 +53,13 @@ def why_no_import(module: str, how_to_get: str) -> str | None:
     return None
 
 
+def why_triton_is_too_old(oldest: tuple[int, int]) -> str | None:
+    installed = import_module("triton").__version__
+    if tuple(map(int, installed.split(".")[:2])) >= oldest:
+        return None
+    return f"it needs Triton {oldest[0]}.{oldest[1]} or later, not {installed}; upgrade torch, and Triton with it"
+
+
 @functools.lru_cache(maxsize=256)
 def why_trial_fails(backend: Backend[Any], problem: Problem) -> str | None:
     """Build and launch the backend's kernel on a tiny input, so that a failure shows before any real work."""

@@ -17,6 +17,7 @@ class Portable(TiledBackend):
     rank = 20
     min_tokens = 12_000  # at 9,360 it only matches dense attention
     max_density = 0.7
+    oldest_triton = (3, 4)  # torch 2.8 brings it
 
     def config(self, device: torch.device) -> TileConfig:
         return portable_config(arch_of(device))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends.base import Backend, Feature, Problem, why_too_small
-from radial_attn.backends.machine import upload, why_no_import, why_trial_fails
+from radial_attn.backends.machine import upload, why_no_import, why_trial_fails, why_triton_is_too_old
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Tiles
 from radial_attn.kernels.configs import TileConfig
@@ -22,6 +22,7 @@ class TiledBackend(Backend[Tiles]):
     features = frozenset(Feature)
     min_tokens: int  # below this, dense attention is as fast
     max_density: float  # above this, dense attention is as fast
+    oldest_triton: tuple[int, int]
 
     def __init__(self, int8: bool = False) -> None:
         self.int8 = int8
@@ -49,6 +50,8 @@ class TiledBackend(Backend[Tiles]):
 
     def why_broken(self, problem: Problem) -> str | None:
         if reason := why_no_import("triton", "run `pip install triton` (on Windows, `triton-windows`)"):
+            return reason
+        if reason := why_triton_is_too_old(self.oldest_triton):
             return reason
         return why_trial_fails(self, replace(problem, needs=frozenset())) if problem.device.type == "cuda" else None
 

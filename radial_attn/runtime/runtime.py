@@ -1,11 +1,11 @@
 """`Runtime`: the schedule, the mask and the report, around the attention calls of any host."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from radial_attn.runtime.route import CallRecord, Route, Routes, attention_dtype
 from radial_attn.runtime.settings import Settings
 from radial_attn.runtime.tally import FinishedCall, Tally
 
+Step = TypeVar("Step")
 _SIZES_KEPT = 4
 _MOST_UNCOUNTED = 256  # calls that wait to be counted, so that reading their recall seldom makes the host wait
 _STATE_VERSION = 2
@@ -92,6 +93,13 @@ class Runtime:
         if self.driver is None and (self.step is None or i == 0 < self.step):
             self.begin_run(total)
         self.step, self.total = i, total
+
+    def steps(self, timesteps: Collection[Step]) -> Iterator[Step]:
+        """Yield each of `timesteps`, after `set_step` for it. It fits where a host wraps its loop in a progress bar."""
+        self.end_run()
+        for i, timestep in enumerate(timesteps):
+            self.set_step(i, len(timesteps))
+            yield timestep
 
     @torch.compiler.disable
     def attention(

@@ -73,6 +73,20 @@ def test_a_missing_or_broken_library_is_named_with_its_fix(tmp_path, monkeypatch
     assert "'its_dependency'" in why_no_import("lacks_a_dependency", "get it")
 
 
+def test_a_backend_whose_triton_is_too_old_is_passed_over_or_refused_with_that_reason(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.4.0+git263abcd")
+    for module in ("hopper", "machine"):
+        monkeypatch.setattr(f"radial_attn.backends.{module}.arch_of", lambda device: 90)
+    monkeypatch.setattr("radial_attn.backends.tiled.why_trial_fails", lambda backend, problem: None)
+    problem, reason = Problem(torch.device("cuda", 0), torch.bfloat16, 128), r"needs Triton 3\.6 or later, not 3\.4\.0"
+    with pytest.warns(UserWarning, match=reason):
+        assert choose_backend("auto", problem).name == "triton"
+    with pytest.warns(UserWarning, match=f"portable kernel: it {reason}"):
+        assert choose_backend("int8", problem).name == "int8"
+    with pytest.raises(BackendError, match=reason):
+        choose_backend("hopper", problem)
+
+
 @pytest.mark.gpu
 def test_auto_takes_the_best_exact_backend_and_warns_when_it_does_not_build(monkeypatch):
     problem = Problem(torch.device("cuda", 0), torch.bfloat16, 128)

@@ -199,3 +199,13 @@ def test_attention_is_timed_on_the_gpu_without_making_the_host_wait():
         torch.cuda.set_sync_debug_mode("default")
     runtime.attention(q, k, v, layer=0, grid=GRID)
     assert 0 < runtime.report().attention_share <= 1
+
+
+@pytest.mark.filterwarnings("ignore:radial_attn. dense_steps")
+def test_steps_sets_each_step_and_starts_a_new_report():
+    runtime, q = Runtime(dense_steps=1, dense_layers=0, backend="reference"), torch.randn(1, 8 * 128, 1, 16)
+    for timesteps, counts in (("a", (0, 1)), ("a", (0, 1)), ("abc", (2, 3))):
+        for i, timestep in enumerate(runtime.steps(timesteps)):
+            assert timestep == timesteps[i]
+            runtime.attention(q, q, q, layer=0, grid=TokenGrid(8, 128))
+        assert (runtime.report().sparse_calls, runtime.report().calls) == counts

@@ -278,7 +278,7 @@ def _check_dense(entries: int) -> None:
 
 
 def block_shape(block_size: BlockSize) -> tuple[int, int]:
-    if isinstance(block_size, tuple | list) and len(block_size) == 2:
+    if isinstance(block_size, (tuple, list)) and len(block_size) == 2:  # torch 2.8 cannot compile `tuple | list`
         return whole_number("block_size", block_size[0]), whole_number("block_size", block_size[1])
     return (whole_number("block_size", block_size),) * 2
 

@@ -8,12 +8,13 @@ from radial_attn.layout.block_layout import BlockLayout, offsets
 
 
 def block_mask(layout: BlockLayout, device: torch.device) -> BlockMask:
-    kept = layout.to_dense().reshape(-1, layout.rows, layout.columns).to(device)
+    kept = layout.to_dense().to(device)
     q_block, kv_block, per_head = layout.q_block, layout.kv_block, layout.heads is not None
 
     # Uncompiled FlexAttention ignores the block lists and reads only this function.
     def is_kept(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return kept[head if per_head else 0, query // q_block, key // kv_block]
+        row, column = query // q_block, key // kv_block
+        return kept[head, row, column] if per_head else kept[row, column]
 
     partial_kv, full_kv = _block_lists(layout, device)
     partial_q, full_q = _block_lists(layout.transpose(), device)

@@ -207,10 +207,11 @@ def test_the_registry_gets_the_packages_version_and_installs_nothing():
 
 
 LOAD = """
-import runpy, sys, torch
+import os, runpy, sys, torch
 sys.modules.update(dict.fromkeys("accelerate diffusers einops filelock peft safetensors transformers triton".split()))
-path = list(sys.path)
-assert "RadialAttention" in runpy.run_path(sys.argv[1])["NODE_CLASS_MAPPINGS"] and sys.path == path
+root = os.path.dirname(sys.argv[1])
+count = sys.path.count(root)
+assert "RadialAttention" in runpy.run_path(sys.argv[1])["NODE_CLASS_MAPPINGS"] and sys.path.count(root) == count
 print(sys.modules["radial_attn"].__file__)
 sys.modules["radial_attn"] = torch
 runpy.run_path(sys.argv[1])

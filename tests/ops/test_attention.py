@@ -197,11 +197,14 @@ def test_a_layout_is_planned_once_and_its_plan_goes_with_it(monkeypatch, planner
         plans.append(weakref.ref(made[0] if planner == "plan_backward" else made))
         return made
 
+    def block(*args):
+        return sparse_attention(*args).sin()  # torch 2.8 leaks the inputs of an operator that ends a checkpoint
+
     monkeypatch.setattr(backend, planner, watched)
     layout = BlockLayout.full(300)
     for length in (200, 250):
         x = torch.randn(2, 300, 1, 8, requires_grad=True)
-        checkpoint(sparse_attention, x, x, x, layout, torch.tensor([length, 300]), use_reentrant=False).sum().backward()
+        checkpoint(block, x, x, x, layout, torch.tensor([length, 300]), use_reentrant=False).sum().backward()
     assert len(plans) == 1 and plans[0]() is not None
     del layout
     gc.collect()

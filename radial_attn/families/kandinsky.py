@@ -60,6 +60,5 @@ KANDINSKY_6 = Family(
     ("visual_transformer_blocks.*.video_dec_block.self_attention",),
     _grid_with_reference,
     transformer_class="Kandinsky6Transformer3DModel",
-    unpadded_text=True,
 )
 FAMILIES = (KANDINSKY_5, KANDINSKY_6)

@@ -10,8 +10,15 @@ from radial_attn.grid import TokenGrid
 _ATTENTION = ("blocks.*.attn1",)
 
 
-def _after_a_picture(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """The first latent frame is the character to animate, or the picture to edit."""
+def _animate_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
+    """The first latent frames are the character and the end of the last segment. Their mask channels are all ones."""
+    channels = config["latent_channels"]
+    is_given = inputs["hidden_states"][:, channels:-channels].all(dim=(0, 1, 3, 4))
+    return with_exact_frames(patch_grid(config, inputs), first=max(1, leading_true(is_given)))
+
+
+def _chronoedit_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
+    """The first latent frame is the picture to edit."""
     return with_exact_frames(patch_grid(config, inputs), first=1)
 
 
@@ -29,7 +36,7 @@ def _skyreels_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
 
 
 FAMILIES = (
-    Family("Wan Animate", _ATTENTION, _after_a_picture, transformer_class="WanAnimateTransformer3DModel"),
+    Family("Wan Animate", _ATTENTION, _animate_grid, transformer_class="WanAnimateTransformer3DModel"),
     Family("SkyReels-V2", _ATTENTION, _skyreels_grid, transformer_class="SkyReelsV2Transformer3DModel"),
-    Family("ChronoEdit", _ATTENTION, _after_a_picture, transformer_class="ChronoEditTransformer3DModel"),
+    Family("ChronoEdit", _ATTENTION, _chronoedit_grid, transformer_class="ChronoEditTransformer3DModel"),
 )

@@ -3,6 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
+import diffusers
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -234,6 +235,23 @@ def test_minimax_h3s_backend_is_chosen_for_the_dtype_of_its_blocks_and_not_of_it
     handle = radial_attn.apply(pipe, **SPARSE)
     run(pipe, **{**H3, "height": 32, "width": 32})
     assert dtypes == {torch.bfloat16} and handle.report().sparse_calls == 2
+
+
+def test_wan_animate_keeps_what_it_carries_over_from_the_last_segment_exact():
+    pipe, faces = tiny_newer.wan_animate(), [PICTURE.resize((16, 16))] * 21
+    handle = radial_attn.apply(pipe, **SPARSE)
+    segments = {"segment_frame_length": 13, "prev_segment_conditioning_frames": 5}
+    run(pipe, image=PICTURE, pose_video=faces, face_video=faces, height=16, width=16, **segments)
+    assert handle.report().grid == TokenGrid(2, 1, 3, text_first=True)
+
+
+@pytest.mark.slow
+def test_cosmos_names_the_backend_of_the_process_that_bypasses_it():
+    pipe, arguments, _ = case("cosmos1")
+    handle = radial_attn.apply(pipe, **SPARSE)
+    with diffusers.attention_backend("flex"), pytest.warns(UserWarning, match="whole process is 'flex'"):
+        run(pipe, **{**arguments, "num_frames": 1, "guidance_scale": 1})
+    assert handle.report().bypassed_calls == handle.report().calls == 2
 
 
 def test_skyreels_block_causal_forcing_is_refused_and_the_advice_works():

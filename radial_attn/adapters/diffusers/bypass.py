@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from radial_attn.adapters.diffusers.internals import BACKEND_ATTRIBUTE, active_attention_backend
+from radial_attn.adapters.diffusers.internals import active_attention_backend, follows_active_backend
 from radial_attn.adapters.diffusers.model_tree import uncompiled
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, Layer
 
@@ -28,7 +28,7 @@ def why_not_intercepted(processor: Any, layer: Layer) -> str | None:
         return None
     if layer.other_modes:
         return f"the function mode {layer.other_modes[-1].__name__} did not pass the attention call on; turn it off"
-    if not hasattr(processor.__class__, BACKEND_ATTRIBUTE) and (backend := active_attention_backend()) != "native":
+    if follows_active_backend(processor.__class__) and (backend := active_attention_backend()) != "native":
         return (
             f"{processor.__class__.__name__} has no backend of its own, and diffusers' backend for the whole process "
             f"is {backend.value!r}, which does not call torch's attention; set that back to 'native'"

@@ -13,6 +13,12 @@ def active_attention_backend() -> Any:
     return _AttentionBackendRegistry.get_active_backend()[0]
 
 
+def follows_active_backend(processor_class: type) -> bool:
+    """Whether a processor calls diffusers' dispatch and cannot be given a backend of its own, as Cosmos' does."""
+    names = getattr(getattr(processor_class.__call__, "__code__", None), "co_names", ())
+    return "dispatch_attention_fn" in names and not hasattr(processor_class, BACKEND_ATTRIBUTE)
+
+
 def context_parallel_config(processor: Any) -> Any:
     """What `enable_parallelism` has set, or None."""
     return getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None)
@@ -36,7 +42,7 @@ def progress_bar_owners(pipe: Any) -> list[Any]:
     """What has the `progress_bar` method of a pipeline's denoising loops: itself, or the blocks of a modular one."""
     if hasattr(type(pipe), "progress_bar"):
         return [pipe]
-    # From 0.37 on, `pipe.blocks` is a copy of the blocks that run.
+    # In 0.43, `pipe.blocks` is a copy of the blocks that run. In 0.36 it is those blocks.
     own = getattr(pipe, "__dict__", {})
     blocks = getattr(pipe, "sub_blocks", {}).values() or filter(None, [own.get("_blocks", own.get("blocks"))])
     return [owner for block in blocks for owner in progress_bar_owners(block)]

@@ -36,7 +36,7 @@ _STATE_VERSION = 2
 
 
 @dataclass(frozen=True)
-class _Site:
+class Site:
     """One self-attention module, and its place in the stack."""
 
     attention: Any
@@ -107,16 +107,16 @@ class Patch:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        family, sites = state["family"], [_Site(**site) for site in state["sites"]]
+        family, sites = state["family"], [Site(**site) for site in state["sites"]]
         vars(self).update(state, family=FAMILIES[family] if isinstance(family, str) else family, sites=sites)
         self.pipes = weakref.WeakSet()
         self.runtime.patches.add(self)
         self.runtime.heads |= self.heads_by_layer()
 
-    def _find(self, paths: tuple[str, ...], prefix: str) -> list[_Site]:
+    def _find(self, paths: tuple[str, ...], prefix: str) -> list[Site]:
         modules = [module for path in paths for module in find_modules(self.transformer, path)]
         names = {module: name for name, module in self.transformer.named_modules()}
-        return [_Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
+        return [Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
 
     def _head_shape(self) -> tuple[int, int]:
         attention, config = self.sites[0].attention, getattr(self.transformer, "config", None)
@@ -254,7 +254,7 @@ class Patch:
         if bypassed:
             self.runtime.warn(f"the patch was bypassed: {bypassed[0]}")
 
-    def _why_bypassed(self, site: _Site, redirection: Redirection) -> str | None:
+    def _why_bypassed(self, site: Site, redirection: Redirection) -> str | None:
         """Why a layer's attention got past the patch in this forward. None if it did not, or was skipped on purpose."""
         layer, processor = site.layer, site.attention.processor
         if layer.called:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.adapters.diffusers.bypass import why_not_intercepted
-from radial_attn.adapters.diffusers.patch import Forward, Patch, _Site
+from radial_attn.adapters.diffusers.patch import Forward, Patch, Site
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.redirect import UNTOUCHED, Redirection
 from radial_attn.adapters.diffusers.unknown_model import (
@@ -52,7 +52,7 @@ class SearchingPatch(Patch):
         family = Family(type(transformer).__name__, tuple(dict.fromkeys(self._paths.values())), video_of_latents)
         super().__init__(transformer, family, runtime, prefix)
 
-    def _find(self, paths: tuple[str, ...], prefix: str) -> list[_Site]:
+    def _find(self, paths: tuple[str, ...], prefix: str) -> list[Site]:
         return [site for site in super()._find(paths, prefix) if site.path in self._paths]
 
     def _head_shape(self) -> tuple[int, int]:
@@ -71,7 +71,7 @@ class SearchingPatch(Patch):
 
     @torch.compiler.disable
     def _redirection_of(
-        self, search: _Search, site: _Site, query: Tensor, key: Tensor, is_padded: bool
+        self, search: _Search, site: Site, query: Tensor, key: Tensor, is_padded: bool
     ) -> Redirection | None:
         runtime, tokens = self.runtime, query.shape[-2]
         search.shapes[site.name] = max(search.shapes.get(site.name, (0, 0)), (tokens, key.shape[-2]))

@@ -5,6 +5,7 @@ which made these repositories; `docs/checkpoints.md` says which. A stand-in's in
 written from those facts and not by `save_pretrained`, which would write what the installed libraries expect.
 """
 
+import inspect
 import io
 import json
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from tests import tiny
+from tests import tiny, tiny_newer
 
 WORDS = "a red fox trots through fresh snow and the cat sleeps on it by day"
 
@@ -79,6 +80,60 @@ def _hunyuan15():
     pipe.text_encoder = transformers.Qwen2_5_VLTextModel(config)
     return pipe
 
+
+def _kandinsky5():
+    pipe = tiny_newer.kandinsky5()
+    pipe.text_encoder.resize_token_embeddings(_TRAINED_WORDS, mean_resizing=False)
+    return pipe
+
+
+def _minimax_h3():
+    pipe = tiny_newer.minimax_h3()
+    for name in ("vision_start", "vision_end", "image"):
+        token = f"<|{name.replace('image', 'image_pad')}|>"
+        setattr(pipe.text_encoder.config, f"{name}_token_id", _QWEN_SPECIAL.index(token))
+    return pipe
+
+
+def _ltx2(repository, switches, **more):
+    def stand_in():
+        pipe = tiny_newer.ltx2(later=bool(switches))
+        pipe.vae = type(pipe.vae).from_config(pipe.vae.config, decoder_block_out_channels=(8, 16, 32))
+        return pipe
+
+    text = {"text_encoder": "Gemma3ForConditionalGeneration", "tokenizer": "GemmaTokenizerFast"}
+    index = _index(
+        "LTX2Pipeline", "LTX2VideoTransformer3DModel", "AutoencoderKLLTX2Video", _EULER, text,
+        audio_vae=["diffusers", "AutoencoderKLLTX2Audio"], connectors=["ltx2", "LTX2TextConnectors"],
+        vocoder=["ltx2", "LTX2Vocoder"], **more,
+    )  # fmt: skip
+    size = _size(48, 32, in_channels=128, out_channels=128, patch_size=1, **switches)
+    return Published(repository, index, _LTX_SCHEDULER, size, (8, 32), stand_in, "--frames 9 --height 64 --width 64")
+
+
+def _modular(repository, index):
+    """Each component's entry also says where it is loaded from."""
+    place = {"pretrained_model_name_or_path": repository, "variant": None, "revision": None}
+    return {
+        name: [*entry, {"type_hint": entry, "subfolder": name, **place}] if isinstance(entry, list) else entry
+        for name, entry in index.items()
+    }
+
+
+_TRAINED_WORDS = 400
+_LTX_SCHEDULER = {
+    "shift": 1.0, "use_dynamic_shifting": True, "base_shift": 0.95, "max_shift": 2.05,
+    "base_image_seq_len": 1024, "max_image_seq_len": 4096, "shift_terminal": 0.1,
+}  # fmt: skip
+_H3 = _index(
+    "MiniMaxH3ModularPipeline", "MiniMaxH3Transformer3DModel", "AutoencoderKLMiniMaxH3", "MiniMaxH3Scheduler",
+    {
+        "text_encoder": "Qwen3VLForConditionalGeneration", "tokenizer": "Qwen2TokenizerFast",
+        "processor": "Qwen3VLProcessor",
+    },
+    transformer_ref=["diffusers", "MiniMaxH3Transformer3DModel"], audio_scheduler=["diffusers", "MiniMaxH3Scheduler"],
+    audio_vae=["diffusers", "AutoencoderKLMiniMaxH3Audio"], _blocks_class_name="MiniMaxH3Blocks",
+)  # fmt: skip
 
 PUBLISHED = {
     "wan2.1-1.3b": Published("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", _wan_index(), _unipc(3.0), _SMALL, (4, 8), tiny.wan),
@@ -170,11 +225,27 @@ PUBLISHED = {
     "ltx": Published(
         "Lightricks/LTX-Video",
         _index("LTXPipeline", "LTXVideoTransformer3DModel", "AutoencoderKLLTXVideo", _EULER, _T5),
-        {
-            "shift": 1.0, "use_dynamic_shifting": True, "base_shift": 0.95, "max_shift": 2.05,
-            "base_image_seq_len": 1024, "max_image_seq_len": 4096, "shift_terminal": 0.1,
-        },
+        _LTX_SCHEDULER,
         _size(28, 32, 64, in_channels=128, out_channels=128, patch_size=1), (8, 32), tiny.ltx, "--frames 9",
+    ),
+    "ltx2": _ltx2("Lightricks/LTX-2", {}),
+    "ltx2.3": _ltx2(
+        "diffusers/LTX-2.3-Diffusers",
+        {"cross_attn_mod": True, "perturbed_attn": True}, processor=["transformers", "Gemma3Processor"],
+    ),
+    "kandinsky5": Published(
+        "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers",
+        _index(
+            "Kandinsky5T2VPipeline", "Kandinsky5Transformer3DModel", "AutoencoderKLHunyuanVideo", _EULER,
+            {**_LLAMA, "text_encoder": "Qwen2_5_VLForConditionalGeneration", "tokenizer": "Qwen2VLProcessor"},
+        ),
+        {"shift": 5.0}, {"num_visual_blocks": 32, "model_dim": 1792, "ff_dim": 7168, "axes_dims": (16, 24, 24)}, (4, 8),
+        _kandinsky5,
+    ),
+    "minimax-h3": Published(
+        "MiniMaxAI/MiniMax-H3", _modular("MiniMaxAI/MiniMax-H3", _H3), {"shift": 12.0},
+        _size(50, 56, hidden_size=5376, ffn_dim=14336, in_channels=24), (4, 16),
+        _minimax_h3, "--frames 124 --steps 3",
     ),
 }  # fmt: skip
 
@@ -183,12 +254,16 @@ def write_stand_in(published, folder, pipe=None, shard_size="20KB"):
     """Write the folder, with the models of `pipe` or else tiny ones."""
     pipe = pipe or tiny.seeded(published.stand_in)()
     write_json(folder / "model_index.json", {"_diffusers_version": "0.33.0.dev0", **published.index})
+    if "_blocks_class_name" in published.index:
+        write_json(folder / "modular_model_index.json", published.index)
     scheduler = {"_class_name": published.index["scheduler"][1], **published.scheduler}
     write_json(folder / "scheduler" / "scheduler_config.json", scheduler)
     for name, entry in published.index.items():
         if not isinstance(entry, list) or entry == _ABSENT or name == "scheduler":
             continue
-        if name.startswith("tokenizer"):
+        if name == "audio_scheduler":
+            write_json(folder / name / "scheduler_config.json", {**scheduler, "shift": 3.0})
+        elif name.startswith(("tokenizer", "processor")):
             (folder / name).mkdir()
             write_json(folder / name / "tokenizer_config.json", _TOKENIZERS[entry[1]](folder / name))
         elif isinstance(part := getattr(pipe, name), torch.nn.Module):
@@ -304,6 +379,9 @@ def _llama3(folder):
     }  # fmt: skip
 
 
+_QWEN_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+
+
 def _clip(folder):
     letters = "abcdefghijklmnopqrstuvwxyzĠ"
     vocabulary = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters), "fo"]
@@ -312,8 +390,8 @@ def _clip(folder):
     return {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77, "pad_token": "<|endoftext|>"}
 
 
-def _qwen(folder):
-    core = _byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+def _qwen(folder, core=None):
+    core = core or _byte_level(_QWEN_SPECIAL)
     core.save(str(folder / "tokenizer.json"))
     core.model.save(str(folder))
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[-99:] }}<|im_end|>{% endfor %}"
@@ -321,7 +399,44 @@ def _qwen(folder):
     return {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "padding_side": "right", "unk_token": None}
 
 
+def _qwen_processor(folder, patch_size, core=None):
+    pictures = {"patch_size": patch_size, "temporal_patch_size": 2, "merge_size": 2}
+    pictures |= {"size": {"shortest_edge": 32**2, "longest_edge": 64**2}}
+    write_json(folder / "preprocessor_config.json", {**pictures, "image_processor_type": "Qwen2VLImageProcessorFast"})
+    write_json(folder / "video_preprocessor_config.json", {**pictures, "video_processor_type": "Qwen2VLVideoProcessor"})
+    return _qwen(folder, core)
+
+
+def _qwen2_processor(folder):
+    """Kandinsky has it in place of a tokenizer. Spelt in bytes, its template would leave no room for a prompt."""
+    core = tokenizers.Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=_TRAINED_WORDS, special_tokens=_QWEN_SPECIAL, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )  # fmt: skip
+    parts = dict.fromkeys(inspect.signature(diffusers.Kandinsky5T2VPipeline).parameters)
+    core.train_from_iterator([diffusers.Kandinsky5T2VPipeline(**parts).prompt_template], trainer)
+    return _qwen_processor(folder, 14, core)
+
+
+def _gemma(folder):
+    letters = sorted(set(WORDS + ",") - {" "})
+    vocabulary = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *letters, "▁f"]
+    model = models.BPE({token: i for i, token in enumerate(vocabulary)}, [("▁", "f")], unk_token="<unk>", fuse_unk=True)
+    core = tokenizers.Tokenizer(model)
+    core.normalizer = normalizers.Replace(" ", "▁")
+    core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    core.add_special_tokens(vocabulary[:5])
+    core.save(str(folder / "tokenizer.json"))
+    return {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, "padding_side": "left"}
+
+
 _TOKENIZERS = {
+    "GemmaTokenizerFast": _gemma,
+    "Gemma3Processor": _gemma,
+    "Qwen2VLProcessor": _qwen2_processor,
+    "Qwen3VLProcessor": lambda folder: _qwen_processor(folder, 16),
     "T5Tokenizer": _t5,
     "T5TokenizerFast": _umt5,
     "LlamaTokenizerFast": _llama3,

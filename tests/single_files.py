@@ -42,13 +42,13 @@ def write_safetensors(state, path, prefix="", fp8=None, scale=None):
     return meant
 
 
-def write_gguf(state, path, kind="Q8_0"):
+def write_gguf(state, path, kind="Q8_0", rename=authors_name):
     """Returns the weights that the file stands for, as the format's own library unpacks them."""
     writer, meant, kinds = gguf.GGUFWriter(path, "wan"), {}, gguf.GGMLQuantizationType
     for name, weight in state.items():
         own = kinds.F32 if weight.dim() != 2 else kinds[kind] if weight.shape[1] % 32 == 0 else kinds.BF16
-        stored = gguf.quants.quantize(weight.squeeze(0).numpy(), own)  # llama.cpp drops a first axis of one
-        writer.add_tensor(authors_name(name), stored, raw_dtype=own)
+        stored = gguf.quants.quantize((weight.squeeze(0) if weight.dim() > 2 else weight).numpy(), own)
+        writer.add_tensor(rename(name), stored, raw_dtype=own)
         meant[name] = torch.tensor(gguf.quants.dequantize(stored, own)).reshape(weight.shape)
     finish_gguf(writer)
     return meant

@@ -1,6 +1,5 @@
 """Running the linear layers of a transformer's blocks in fp8, through torchao."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from radial_attn.backends.machine import arch_of, why_no_import
 from radial_attn.errors import InputError
 
 _LEAST_ACTIVATION = 1e-12  # torchao divides a row by its largest value, so a row of zeros would become NaN
-_LEFT_ALONE = ("norm", "mod", "lora_")  # modulation is cheap and sensitive, and a LoRA's factors are thin
+_LEFT_ALONE = ("norm", "mod", "adaln", "lora_")  # modulation is cheap and sensitive, and a LoRA's factors are thin
 
 
 def check_fp8(device: torch.device) -> None:
@@ -32,7 +31,11 @@ def quantize_linears(model: nn.Module, device: torch.device | None = None) -> No
     """
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, Float8Tensor, PerRow, quantize_
 
-    layers = [layer for layer in block_linears(model) if layer.weight.dtype == torch.bfloat16]
+    layers = [
+        layer
+        for name, layer in block_linears(model).items()
+        if layer.weight.dtype == torch.bfloat16 and not any(word in name for word in _LEFT_ALONE)
+    ]
     if not layers:
         raise InputError(f"fp8 linears need bfloat16 weights, and {type(model).__name__}'s blocks have none")
     # Left on, torchao's settings for Inductor make one block take minutes to compile.
@@ -53,9 +56,12 @@ def quantize_linears(model: nn.Module, device: torch.device | None = None) -> No
         layer.to(home)
 
 
-def block_linears(model: nn.Module) -> Iterator[nn.Linear]:
-    """The layers of attention and of the feed-forward networks, which hold nearly all of a transformer's weights."""
-    for blocks in model.children():
-        for name, layer in blocks.named_modules() if isinstance(blocks, nn.ModuleList) else ():
-            if isinstance(layer, nn.Linear) and not any(word in name for word in _LEFT_ALONE):
-                yield layer
+def block_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    """By name, the linear layers of the repeated blocks, which hold nearly all of a transformer's weights."""
+    return {
+        name: layer
+        for path, blocks in model.named_children()
+        if isinstance(blocks, nn.ModuleList)
+        for name, layer in blocks.named_modules(prefix=path)
+        if isinstance(layer, nn.Linear)
+    }

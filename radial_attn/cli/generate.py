@@ -168,9 +168,10 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
 
 def _print_video(video: "generation.GeneratedVideo") -> None:
     frames, height, width, _ = video.frames.shape
+    with_sound = "" if video.sound is None else " with sound"
     typer.echo(
         f"{video.report}\n"
-        f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames, seed {video.seed}\n"
+        f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames{with_sound}, seed {video.seed}\n"
         f"Denoising took {video.denoising_seconds:.1f} s, of {video.total_seconds:.1f} s in all\n{video.seconds}"
     )
     if video.query_picture is not None:

@@ -17,6 +17,7 @@ from radial_attn.generation.batch import BatchItem, batch_items
 from radial_attn.generation.failures import explain
 from radial_attn.generation.job import Job, make_job
 from radial_attn.generation.loading import load_pipeline
+from radial_attn.generation.modular import is_modular
 from radial_attn.generation.options import Options, of_type
 from radial_attn.generation.pixel_watch import PixelWatch
 from radial_attn.generation.ranks import Ranks
@@ -24,7 +25,7 @@ from radial_attn.generation.render import render
 from radial_attn.generation.stopwatch import Seconds
 from radial_attn.io.files import check_no_overlap, check_writable
 from radial_attn.io.text import Prompt, read_prompts
-from radial_attn.io.video_writer import ENCODER_FLAGS, check_video_output, write_video
+from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
 from radial_attn.runtime.report import Report
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class GeneratedVideo:
         total_seconds: With encoding, decoding and export too, and the loading that it waited for.
         query_picture: The picture that `query` asked for, unless no call ran sparse.
         seconds: That total, stage by stage.
+        sound: Its `samples` and their `rate`, if the model makes any.
     """
 
     frames: np.ndarray
@@ -54,6 +56,7 @@ class GeneratedVideo:
     total_seconds: float
     query_picture: Path | None = None
     seconds: Seconds = field(default_factory=Seconds)
+    sound: Sound | None = None
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ def check_outputs(options: Options, job: Job, outputs: Mapping[str, Path]) -> No
     """Raise unless these files, and any calibration, can be written over no input. `--output` is the video."""
     written = {**outputs, "--save-calibration": options.save_calibration}
     check_no_overlap(written, (options.image, options.last_image, options.video, *job.files()))
-    check_video_output(outputs["--output"], job.fps)
+    check_video_output(outputs["--output"], job.fps, job.task.makes_sound)
     for path in filter(None, written.values()):
         check_writable(path)
 
@@ -190,12 +193,14 @@ class _Loaded:
         if result.frames is None:
             return None
         rendered = time.perf_counter()
-        write_video(result.frames, path, job.fps)
+        write_video(result.frames, path, job.fps, result.sound)
         seconds = replace(result.seconds, loading=loading, writing=time.perf_counter() - rendered)
         report = replace(self.handle.report(), model=job.checkpoint.preset.name)
         report = replace(report, settings=replace(report.settings, pattern=job.settings.pattern))  # not a `PixelWatch`
-        times = seconds.denoising, seconds.total
-        return GeneratedVideo(result.frames, path, prompt, seed, job.fps, report, *times, seconds=seconds)
+        return GeneratedVideo(
+            result.frames, path, prompt, seed, job.fps, report, seconds.denoising, seconds.total,
+            seconds=seconds, sound=result.sound,
+        )  # fmt: skip
 
 
 def _make_folder(folder: Path) -> None:
@@ -228,7 +233,8 @@ def _make_all(
                 raise
             failed[item.prompt.line] = explain(error) or one_line(error)
             logger.error("line %d: %s", item.prompt.line, failed[item.prompt.line])
-            loaded.pipe.maybe_free_model_hooks()  # an offloaded model may have been left on the GPU
+            if not is_modular(type(loaded.pipe)):
+                loaded.pipe.maybe_free_model_hooks()  # an offloaded model may have been left on the GPU
         else:
             if video is not None and on_video is not None:
                 on_video(video)

@@ -1,7 +1,9 @@
 """A saved pipeline's configuration files, which say what it is without loading any weights."""
 
 import hashlib
+import inspect
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +17,12 @@ from radial_attn.adapters.diffusers.model_tree import EXPERTS
 from radial_attn.errors import InputError, one_line
 from radial_attn.families import FAMILIES, PRESETS, Preset
 from radial_attn.families.family import Family
+from radial_attn.families.preset import transformer_size
 from radial_attn.io.files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILE = 2**24
+_INDEXES = ("model_index.json", "modular_model_index.json")  # a modular pipeline saves only the second
 
 
 @dataclass(frozen=True)
@@ -76,13 +80,14 @@ class Checkpoint:
         import diffusers
         from accelerate import init_empty_weights
 
+        kind, config = getattr(diffusers, self.preset.transformer_class), self.preset.config
         with init_empty_weights(include_buffers=False):
-            return getattr(diffusers, self.preset.transformer_class).from_config(dict(self.preset.config))
+            return kind(**{name: config[name] for name in config.keys() & inspect.signature(kind).parameters})
 
     def files(self) -> list[Path]:
         """The index and the components' files, as far as they are on disk."""
         parts = (path for name in self.components for path in (self.folder / name).glob("[!.]*"))
-        return [self.folder / "model_index.json", *sorted(path for path in parts if path.is_file())]
+        return [self.folder / _index_name(self.source), *sorted(path for path in parts if path.is_file())]
 
     def fingerprint(self) -> str:
         """Changes when other weights are saved in the folder. Of a large file it reads one row of each tensor."""
@@ -103,7 +108,7 @@ class Checkpoint:
 def read_checkpoint(model: str) -> Checkpoint:
     """Read a folder, a Hugging Face id or a preset's name. Of a model on the Hub, only small files are fetched."""
     source = _source(model)
-    index, folder = _read_json(source, "model_index.json"), _path_of(source, "model_index.json").parent
+    index, folder = _read_json(source, _index_name(source)), _path_of(source, _index_name(source)).parent
     experts = [name for name in EXPERTS if _class_of(index, name)]
     if Path(source).is_absolute():  # people download only the expert that they use
         experts = [name for name in experts if (folder / name).is_dir()] or experts
@@ -125,7 +130,8 @@ def read_checkpoint(model: str) -> Checkpoint:
     checkpoint = Checkpoint(source, folder, index, scheduler, tuple(experts), preset)
     own = scheduler.get(checkpoint.shift_key)
     shift = preset.shift if preset.shift is None or own in (None, preset.published_shift) else own
-    return replace(checkpoint, preset=replace(preset, vae_stride=stride, shift=shift))
+    config = {**_in_common_terms(preset.config), **preset.config}
+    return replace(checkpoint, preset=replace(preset, config=config, vae_stride=stride, shift=shift))
 
 
 def open_model(model: str | None) -> Checkpoint:
@@ -139,6 +145,14 @@ def open_model(model: str | None) -> Checkpoint:
 def is_hub_id(name: str) -> bool:
     """Whether a name that is not on disk has the form of a repository id."""
     return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".safetensors")
+
+
+def _in_common_terms(config: Mapping[str, Any]) -> dict[str, int]:
+    """Kandinsky's size, under the names that the other transformers give it."""
+    if "axes_dims" not in config:
+        return {}
+    head_dim = sum(config["axes_dims"])
+    return transformer_size(config["num_visual_blocks"], config["model_dim"] // head_dim, head_dim)
 
 
 def _source(model: str) -> str:
@@ -160,6 +174,10 @@ def _source(model: str) -> str:
             f"there is no model {model!r}; give a folder, a Hugging Face id (owner/name) or one of {', '.join(PRESETS)}"
         )
     return model
+
+
+def _index_name(source: str) -> str:
+    return next((name for name in _INDEXES if Path(source, name).is_file()), _INDEXES[0])
 
 
 def _path_of(source: str, name: str) -> Path:
@@ -191,4 +209,4 @@ def _download(repository: str, name: str) -> Path:
 
 def _class_of(index: dict[str, Any], name: str) -> str | None:
     entry = index.get(name)
-    return entry[1] if isinstance(entry, list) and len(entry) == 2 and not name.startswith("_") else None
+    return entry[1] if isinstance(entry, list) and len(entry) in (2, 3) and not name.startswith("_") else None

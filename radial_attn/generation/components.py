@@ -1,10 +1,10 @@
 """Loading a checkpoint's parts, so that no weight is left random and no tokenizer differs from its file."""
 
+import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from radial_attn.errors import InputError, one_line
 from radial_attn.generation.checkpoint import Checkpoint
 from radial_attn.generation.download import fetch_component
 from radial_attn.generation.failures import explain
+from radial_attn.generation.modular import assemble, is_modular
+from radial_attn.generation.tokenizing import QWEN_PROCESSORS, load_qwen_processor, true_to_its_file
 
-_PROBE = "A cat's  café,\n\nat 5 o'clock: 一只猫 🐈 ᚠ"
+# An index names the models that belong to one of diffusers' pipelines by that pipeline's folder.
+_LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 
 
 def load_components(
@@ -32,12 +35,13 @@ def load_components(
     for name, dtype in needed.items():
         if _model_class(checkpoint, name) is not None:
             given[name] = _load(checkpoint, name, dtype, variants[name])
-    with _refusing(checkpoint, "tokenizer, scheduler or processor"):
-        pipe = kind.from_pretrained(checkpoint.folder, **given)
-        for name in ("tokenizer", "tokenizer_2"):
-            if (tokenizer := getattr(pipe, name, None)) is not None:
-                pipe.register_modules(**{name: _true_to_its_file(tokenizer)})
-    return pipe
+        elif checkpoint.index[name][0] in _LIBRARIES and (name.startswith("tokenizer") or is_modular(kind)):
+            given[name] = _load_without_weights(checkpoint, name)
+    with _refusing(checkpoint, "scheduler or processor"):
+        if is_modular(kind):
+            return assemble(kind, checkpoint.index, given)
+        taken = inspect.signature(kind).parameters
+        return kind.from_pretrained(checkpoint.folder, **{name: given[name] for name in given.keys() & taken})
 
 
 def load_model(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
@@ -61,37 +65,23 @@ def _load(checkpoint: Checkpoint, name: str, dtype: torch.dtype, variant: str | 
     return model
 
 
+def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:
+    (library, class_name), folder = checkpoint.index[name][:2], checkpoint.folder / name
+    with _refusing(checkpoint, name):
+        if class_name in QWEN_PROCESSORS:
+            return load_qwen_processor(class_name, folder, with_pictures=name == "processor")
+        part = getattr(import_module(_LIBRARIES[library]), class_name).from_pretrained(folder)
+        return true_to_its_file(part) if name.startswith("tokenizer") else part
+
+
 def _model_class(checkpoint: Checkpoint, name: str) -> Any:
     """The class of a component, or None unless it is a model of diffusers or transformers."""
-    library, class_name = checkpoint.index[name]
-    if library not in ("diffusers", "transformers") or name.startswith(("tokenizer", "image_processor")):
+    library, class_name = checkpoint.index[name][:2]
+    if library not in _LIBRARIES or name.startswith(("tokenizer", "image_processor", "processor")):
         return None
     with _refusing(checkpoint, name):
-        kind = getattr(import_module(library), class_name)
+        kind = getattr(import_module(_LIBRARIES[library]), class_name)
     return kind if issubclass(kind, torch.nn.Module) else None
-
-
-def _true_to_its_file(tokenizer: Any) -> Any:
-    """The tokenizer, or one made from its `tokenizer.json` if the two differ.
-
-    transformers 5 rebuilds a tokenizer by the rules of the class that a folder names. HunyuanVideo names Llama 2's for
-    a byte-level vocabulary, and that loses every space.
-    """
-    import tokenizers
-    import transformers
-
-    file = Path(tokenizer.name_or_path, "tokenizer.json")
-    if not file.is_file():
-        return tokenizer
-    saved = tokenizers.Tokenizer.from_file(str(file))
-    saved.no_padding()
-    saved.no_truncation()
-    if tokenizer(_PROBE, verbose=False).input_ids == saved.encode(_PROBE).ids:
-        return tokenizer
-    kept = ("padding_side", "truncation_side", "model_max_length", "model_input_names", "chat_template", "name_or_path")
-    special = {name: token for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
-    settings = {name: getattr(tokenizer, name) for name in kept}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=saved, **settings, **special)
 
 
 @contextmanager
@@ -100,6 +90,7 @@ def _refusing(checkpoint: Checkpoint, part: str) -> Iterator[None]:
         with warnings.catch_warnings():
             # Newer releases of diffusers prefer `dtype`, which older ones would ignore.
             warnings.filterwarnings("ignore", message=".*torch_dtype", category=FutureWarning)
+            warnings.filterwarnings("ignore", message=".*weight_norm", category=FutureWarning)  # in sound models
             yield
     except Exception as error:  # a missing or damaged file surfaces in many classes, from three libraries
         if explain(error):

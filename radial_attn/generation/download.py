@@ -23,6 +23,8 @@ def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> st
     """
     on_disk = [path.name for path in (checkpoint.folder / name).glob("*")]
     on_hub = [] if checkpoint.is_local else _listed(checkpoint, name, is_needed=not on_disk)
+    if checkpoint.index[name][0] == "transformers":  # a folder may also hold a copy under diffusers' names
+        on_disk, on_hub = ([file for file in files if not file.startswith("diffusion_")] for files in (on_disk, on_hub))
     wanted = _VARIANTS[dtype], None
     choices = (
         variant

@@ -17,9 +17,11 @@ from radial_attn.generation.lora.adapter import Lora
 from radial_attn.generation.lora.file import CONFIG_FILES
 from radial_attn.generation.lora.record import LoraRecord
 from radial_attn.generation.lora.sources import FLAGS, given_loras
+from radial_attn.generation.modular import check_limits, is_modular
 from radial_attn.generation.options import Options
 from radial_attn.generation.placement import Placement, choose_placement
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.sampling import sampling_arguments
 from radial_attn.generation.savings import Savings
 from radial_attn.generation.schedule import Schedule
 from radial_attn.generation.single_file.sources import given_transformers, with_given_experts
@@ -31,8 +33,6 @@ from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.runtime import Settings
-
-_STRENGTH = 0.8
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,14 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     else:  # the pipeline chooses the size from the picture
         media |= pictures
     fps = options.fps or clip_fps or preset.fps
+    if task.pipeline_class.__name__ == "Kandinsky5I2VPipeline" and 1 < frames < 17:
+        raise InputError(
+            "this pipeline matches its first 13 frames' colours to the next ones; give --frames 17 or more"
+        )
+    if is_modular(task.pipeline_class):
+        check_limits(task.pipeline_class, preset, frames, fps, placement.offload)
     arguments = {"height": height, "width": width, "num_frames": frames, "frame_rate": fps}
-    arguments |= _sampling(options, checkpoint, task)
+    arguments |= sampling_arguments(options, checkpoint, task)
     schedule = Schedule.of(options.scheduler, options.flow_shift, options.steps or preset.steps, checkpoint, task)
     if options.step_cache is not None:
         check_step_cache(checkpoint, task, ranks)
@@ -188,28 +194,6 @@ def _read_clip(options: Options, frames: int, preset: Preset) -> tuple[list[Imag
     if usable < len(clip) and options.frames is None:
         warnings.warn(f"only the first {usable} frames of {options.video.name} are used; see --frames", stacklevel=2)
     return [fromarray(frame) for frame in clip[:usable]], fps
-
-
-def _sampling(options: Options, checkpoint: Checkpoint, task: Task) -> dict[str, Any]:
-    preset, negative = checkpoint.preset, options.negative_prompt
-    steps, guidance = options.steps or preset.steps, options.guidance or preset.guidance
-    strength = (options.strength or _STRENGTH) if "VideoToVideo" in task.pipeline_class.__name__ else None
-    if strength and int(steps * strength) < 1:
-        raise InputError(f"a strength of {strength:g} leaves none of the {steps} steps; raise --strength or --steps")
-    if steps < (fewest := checkpoint.family.loading.min_steps):
-        raise InputError(f"{checkpoint.family.name}'s schedule needs at least {fewest} steps; raise --steps")
-    flag, scale = ("--true-cfg", options.true_cfg or 1) if task.takes("true_cfg_scale") else ("--guidance", guidance)
-    if negative and scale <= 1:
-        warnings.warn(f"the negative prompt has no effect unless {flag} is above 1", stacklevel=2)
-    return {
-        "num_inference_steps": steps,
-        "guidance_scale": guidance,
-        # --guidance alone sets both experts, as in diffusers: a distilled LoRA needs both at 1.
-        "guidance_scale_2": options.guidance_2 or (None if options.guidance else preset.guidance_2),
-        "true_cfg_scale": options.true_cfg,
-        "negative_prompt": "" if negative is None and options.true_cfg else negative,
-        "strength": strength,
-    }
 
 
 def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint:

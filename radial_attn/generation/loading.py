@@ -16,22 +16,34 @@ def load_pipeline(job: Job) -> Any:
     checkpoint, loading, savings = job.checkpoint, job.checkpoint.family.loading, job.savings
     dtypes = {"default": job.placement.dtype, **dict.fromkeys(loading.float32, torch.float32)}
     dtypes |= {"vae": savings.vae_dtype} if savings.vae_dtype else {}
-    from_files = {file.expert: file.load(checkpoint, job.placement.dtype) for file in savings.transformers}
-    pipe = load_components(checkpoint, job.task.pipeline_class, dtypes, loaded=from_files)
+    loaded = {file.expert: file.load(checkpoint, job.placement.dtype) for file in savings.transformers}
+    loaded |= {"scheduler": job.schedule.scheduler(checkpoint)} if job.schedule.changes else {}
+    pipe = load_components(checkpoint, job.task.pipeline_class, dtypes, job.task.unused(checkpoint), loaded)
     if loading.after_loading is not None:
         loading.after_loading(pipe, checkpoint.preset)
-    if job.schedule.changes:
-        pipe.scheduler = job.schedule.scheduler(checkpoint)
     if job.guider:
         pipe.guider = pipe.guider.new(enabled=True, **job.guider)  # a distilled checkpoint has it off
     load_loras(pipe, job.loras)
     savings.apply(pipe, job.placement)
     if job.tile_vae or (job.tile_vae is None and loading.tile_vae):
-        pipe.vae.enable_tiling()
+        pipe.vae.enable_tiling(**_strides(pipe.vae, job))
     elif job.tile_vae is None:
         pipe.vae.decode = _tiling_if_needed(pipe.vae)
+    else:
+        pipe.vae.disable_tiling()
     job.placement.move(pipe)
     return pipe
+
+
+def _strides(vae: Any, job: Job) -> dict[str, int]:
+    """LTX-2's decoder reflects a tile's edges, and so fails on a last tile of one latent, as at a side of 480."""
+    if vae.config.get("decoder_spatial_padding_mode") != "reflect":
+        return {}
+    latent, strides = job.checkpoint.preset.vae_stride[1], {}
+    for side in ("height", "width"):
+        name = f"tile_sample_stride_{side}"
+        strides[name] = next(n for n in range(getattr(vae, name), 0, -latent) if job.arguments[side] % n != latent)
+    return strides
 
 
 def _tiling_if_needed(vae: Any) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.machine import default_dtype
 from radial_attn.errors import InputError, one_line
 from radial_attn.families import Preset
+from radial_attn.generation.modular import is_modular, offload_models
 from radial_attn.generation.options import Dtype, Offload
 from radial_attn.generation.ranks import Ranks
 from radial_attn.runtime import Settings
@@ -24,7 +25,9 @@ class Placement:
     offload: Offload
 
     def move(self, pipe: Any) -> None:
-        if self.offload is Offload.model:
+        if self.offload is Offload.model and is_modular(type(pipe)):
+            offload_models(pipe, self.device)
+        elif self.offload is Offload.model:
             pipe.enable_model_cpu_offload(device=self.device)
         elif self.offload is Offload.sequential:
             pipe.enable_sequential_cpu_offload(device=self.device)
@@ -56,7 +59,9 @@ class Placement:
         from diffusers.hooks import apply_group_offloading
 
         for name, part in pipe.components.items():
-            if isinstance(part, torch.nn.Module) and name.startswith(("transformer", "text_encoder")):
+            if name == "text_encoder" and is_modular(type(pipe)):  # the pipeline calls the model inside it
+                apply_group_offloading(part.model, self.device, offload_type="leaf_level")
+            elif isinstance(part, torch.nn.Module) and name.startswith(("transformer", "text_encoder")):
                 prefetch = self.device.type == "cuda" and name.startswith("transformer")
                 apply_group_offloading(
                     part, self.device, offload_type="block_level", num_blocks_per_group=1, use_stream=prefetch

@@ -1,5 +1,6 @@
 """Running a loaded pipeline for one prompt."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.errors import RadialError
 from radial_attn.generation.job import Job
+from radial_attn.generation.modular import is_modular
 from radial_attn.generation.stopwatch import Seconds, Stopwatch
+from radial_attn.io.video_writer import Sound
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Rendered:
 
     frames: np.ndarray | None
     seconds: Seconds
+    sound: Sound | None = None
 
     @property
     def denoising_seconds(self) -> float:
@@ -30,8 +34,21 @@ def render(pipe: Any, job: Job, prompt: str, seed: int, decode: bool = True) -> 
     stopwatch = Stopwatch(job.placement.synchronize)
     with stopwatch.watching(transformers_of(pipe)):
         output_type = "np" if decode else "latent"
-        videos = pipe(prompt=prompt, generator=generator, output_type=output_type, **job.arguments, **job.media).frames
-    return Rendered(_to_bytes(videos[0], job) if decode else None, stopwatch.read())
+        output = pipe(prompt=prompt, generator=generator, output_type=output_type, **job.arguments, **job.media)
+    if not decode:
+        return Rendered(None, stopwatch.read())
+    frames = _to_bytes((output.get("videos") if is_modular(type(pipe)) else output.frames)[0], job)
+    sound = _sound(pipe, output) if job.task.makes_sound else None
+    return Rendered(frames, stopwatch.read(), sound)
+
+
+def _sound(pipe: Any, output: Any) -> Sound | None:
+    rate = output.get("sampling_rate") if is_modular(type(pipe)) else pipe.vocoder.config.output_sampling_rate
+    samples = output.get("audio")[0].float().cpu().numpy()
+    if np.isfinite(samples).all():
+        return Sound(samples.T.clip(-1, 1), rate)
+    warnings.warn("the model produced NaN in its sound, so the video has none; try --dtype float32", stacklevel=2)
+    return None
 
 
 def _to_bytes(video: np.ndarray, job: Job) -> np.ndarray:

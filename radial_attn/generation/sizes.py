@@ -13,12 +13,12 @@ from radial_attn.runtime import Settings
 
 
 def whole_latent_frames(frames: int, preset: Preset) -> int:
-    """A count that the VAE can make: one frame and then whole groups. It rounds as the Wan pipelines do."""
-    stride = preset.vae_stride[0]
-    if (whole_number("--frames", frames) - 1) % stride == 0:
-        return frames
-    rounded = frames // stride * stride + 1
-    warnings.warn(f"{preset.name} makes {stride}n + 1 frames, so {frames} becomes {rounded}", stacklevel=2)
+    """A count that the VAE can make, rounded as the pipeline would round it."""
+    rounded = preset.whole_frames(whole_number("--frames", frames))
+    if rounded != frames:
+        group = preset.vae_clip[0] if preset.vae_clip else preset.vae_stride[0]
+        rule = f"{group}n + {rounded % group}"
+        warnings.warn(f"{preset.name} makes {rule} frames, so {frames} becomes {rounded}", stacklevel=2)
     return rounded
 
 
@@ -47,6 +47,8 @@ def check_size(height: int, width: int, frames: int, preset: Preset, settings: S
     check_tokens(grid.tokens)
     if _has_one_size(preset) and (height, width) != (preset.height, preset.width):
         raise InputError(f"this model only makes {preset.height}x{preset.width}; leave out --height and --width")
+    if preset.transformer_class.startswith("LTX2") and min(height, width) < (least := 2 * preset.vae_stride[1]):
+        raise InputError(f"{preset.name}'s decoder needs at least {least} pixels a side, not {height}x{width}")
     limit = preset.config.get("rope_max_seq_len") or math.inf
     if max(grid.frames, height // preset.size_step, width // preset.size_step) > limit:
         raise InputError(
@@ -72,6 +74,10 @@ def token_of(query: tuple[int, int, int], preset: Preset, grid: TokenGrid) -> tu
         )
     # Counted from the end, because the first latent frame holds one frame of video and the others hold several.
     stride = preset.vae_stride[0]
+    if preset.vae_clip is not None:  # each clip begins with such a frame
+        clips, within = divmod(frame, preset.vae_clip[0])
+        latent = clips * ceil_div(preset.vae_clip[0], stride) + ceil_div(within, stride)
+        return latent, y // preset.size_step, x // preset.size_step
     from_end = (preset.frames - 1) // stride - ceil_div(frame, stride)
     latent = grid.frames - 1 - from_end // (preset.config.get("patch_size_t") or 1)
     return latent, y // preset.size_step, x // preset.size_step

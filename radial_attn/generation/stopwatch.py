@@ -80,7 +80,7 @@ class Stopwatch:
         )
 
     def _before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        timestep = kwargs["timestep"]  # guidance runs several forwards at one
+        timestep = kwargs["timestep"].unique()  # guidance runs several forwards at one, in batches of any size
         if self._timestep is None or not torch.equal(timestep, self._timestep):
             self._steps.append(self._now())
         self._timestep = timestep

@@ -4,23 +4,42 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from radial_attn.backends.machine import why_no_import
 from radial_attn.errors import InputError
 from radial_attn.generation.checkpoint import Checkpoint
+from radial_attn.generation.modular import is_modular
 from radial_attn.generation.options import Options
+
+_FOR_WRITING_PROMPTS = {"processor", "prompt_enhancer", "duration_head"}  # LTX-2's, which also guess a length
 
 
 @dataclass(frozen=True)
 class Task:
     pipeline_class: Any
 
+    @cached_property
+    def parameters(self) -> Mapping[str, Any]:
+        """The keywords of its call, each with its default."""
+        if is_modular(self.pipeline_class):
+            return self.pipeline_class().default_call_parameters
+        return {name: p.default for name, p in inspect.signature(self.pipeline_class.__call__).parameters.items()}
+
     @property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.pipeline_class.__call__).parameters
+    def makes_sound(self) -> bool:
+        return self.takes("audio_latents")
 
     def takes(self, keyword: str) -> bool:
         return keyword in self.parameters
+
+    def unused(self, checkpoint: Checkpoint) -> list[str]:
+        """The checkpoint's components that would be downloaded and loaded for nothing."""
+        if is_modular(self.pipeline_class):
+            return ["transformer_ref"]
+        used = inspect.signature(self.pipeline_class).parameters.keys() - _FOR_WRITING_PROMPTS
+        return [name for name in checkpoint.components if name not in used]
 
 
 def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
@@ -33,8 +52,10 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
     if not name.endswith("Pipeline") or not hasattr(diffusers, name):
         raise InputError(f"diffusers {diffusers.__version__} has no {name}{_why_unknown(checkpoint)}")
     task = Task(getattr(diffusers, name))
+    if "Modular" in name and not is_modular(task.pipeline_class):
+        raise InputError(f"generate does not run {name}; give the standard checkpoint, or use radial_attn.apply")
 
-    needs = {key for key, parameter in task.parameters.items() if parameter.default is parameter.empty}
+    needs = {key for key, default in task.parameters.items() if default is inspect.Parameter.empty}
     needs = needs - {"self", "prompt"} | ({"control_video"} & task.parameters.keys())
     if others := needs - {"image"}:
         raise InputError(
@@ -42,11 +63,14 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
         )
     last = loading.last_image(checkpoint.preset.config, checkpoint.index) if loading.last_image else "optional"
     takes_last, needs_last = task.takes("last_image") and last is not None, last == "needed"
+    needs_image = "ImageToVideo" in name or "image" in needs
     for flag, given, taken, needed in (
-        ("--image", options.image, task.takes("image") or task.takes("reference_images"), "ImageToVideo" in name),
+        ("--image", options.image, task.takes("image") or task.takes("reference_images"), needs_image),
         ("--last-image", options.last_image, takes_last, needs_last),
         ("--video", options.video, "VideoToVideo" in name or task.takes("reference_images"), "VideoToVideo" in name),
         ("--strength", options.strength, "VideoToVideo" in name, False),
+        ("--guidance", options.guidance, task.takes("guidance_scale") or "guider" in checkpoint.index, False),
+        ("--negative-prompt", options.negative_prompt or None, task.takes("negative_prompt"), False),
         ("--guidance-2", options.guidance_2, checkpoint.index.get("boundary_ratio") is not None, False),
         ("--lora", options.lora or options.lora_2 or None, hasattr(task.pipeline_class, "load_lora_weights"), False),
         ("--true-cfg", options.true_cfg, task.takes("true_cfg_scale"), False),
@@ -57,6 +81,8 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
             raise InputError(f"this model's {name} takes no {flag}; leave it out, or choose another model")
         if given is None and needed:
             raise InputError(f"this model's {name} needs {flag}")
+    if task.takes("image_crf") and (fault := why_no_import("av", "pip install av")):
+        raise InputError(f"{name} compresses --image as its training clips were, with PyAV: {fault}")
     return task
 
 

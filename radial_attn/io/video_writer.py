@@ -8,8 +8,10 @@ import sys
 import tempfile
 import threading
 import warnings
+import wave
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -35,9 +37,24 @@ ENCODER_FLAGS = {
     ".webm": ("-c:v", "libvpx-vp9", "-crf", "24", "-b:v", "0", *_BT709),
     ".gif": ("-vf", "split[a][b];[a]palettegen[p];[b][p]paletteuse"),
 }
+_AAC = ("-c:a", "aac", "-b:a", "192k")
+_SOUND_FLAGS = {".mp4": _AAC, ".mov": _AAC, ".mkv": _AAC, ".webm": ("-c:a", "libopus", "-b:a", "160k")}
 
 
-def check_video_output(path: Path, fps: float) -> None:
+@dataclass(frozen=True)
+class Sound:
+    """`samples` is float `[samples, channels]`, from -1 to 1, with `rate` of them a second."""
+
+    samples: np.ndarray
+    rate: int
+
+    def write_wav(self, path: Path) -> None:
+        with path.open("wb") as file, wave.open(file, "wb") as wav:
+            wav.setparams((self.samples.shape[1], 2, self.rate, 0, "NONE", ""))
+            wav.writeframes((self.samples * 32767).round().astype(np.int16).tobytes())
+
+
+def check_video_output(path: Path, fps: float, has_sound: bool = False) -> None:
     """Raise now if `write_video` would fail later, by encoding a few trial frames."""
     check_writable(path)
     if path.suffix.lower() not in ENCODER_FLAGS:
@@ -48,9 +65,12 @@ def check_video_output(path: Path, fps: float) -> None:
         )
     if path.suffix.lower() == ".gif" and fps > _GIF_FPS_IN_BROWSERS:
         warnings.warn(f"browsers slow down a GIF of over {_GIF_FPS_IN_BROWSERS} frames a second", stacklevel=2)
+    if has_sound and path.suffix.lower() not in _SOUND_FLAGS:
+        warnings.warn("a GIF holds no sound; write an .mp4 to keep it", stacklevel=2)
+    silence = Sound(np.zeros((4800, 2)), 48_000) if has_sound else None
     with tempfile.TemporaryDirectory() as folder:
         try:
-            _encode(np.zeros((3, 16, 16, 3), np.uint8), Path(folder, f"trial{path.suffix}"), fps)
+            _encode(np.zeros((3, 16, 16, 3), np.uint8), Path(folder, f"trial{path.suffix}"), fps, silence)
         except (OSError, RuntimeError) as error:
             raise InputError(
                 f"ffmpeg cannot write {path.suffix} files at {fps:g} frames a second ({one_line(error)}); "
@@ -58,15 +78,16 @@ def check_video_output(path: Path, fps: float) -> None:
             ) from error
 
 
-def write_video(frames: np.ndarray, path: Path, fps: float) -> None:
+def write_video(frames: np.ndarray, path: Path, fps: float, sound: Sound | None = None) -> None:
     """Encode uint8 `[frames, height, width, 3]`. If that fails or is interrupted, the frames go to a `.npy` file."""
     try:
         with _exit_on_sigterm(), replacing(path) as draft:
-            _encode(frames, draft, fps)
+            _encode(frames, draft, fps, sound)
     except Exception as error:
-        raise RadialError(f"could not write {str(path)!r} ({one_line(error)}); {_rescue(frames, path)}") from error
+        saved = _rescue(frames, sound, path)
+        raise RadialError(f"could not write {str(path)!r} ({one_line(error)}); {saved}") from error
     except BaseException:
-        logger.warning("interrupted while writing %r; %s", str(path), _rescue(frames, path))
+        logger.warning("interrupted while writing %r; %s", str(path), _rescue(frames, sound, path))
         raise
 
 
@@ -83,19 +104,22 @@ def _exit_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _encode(frames: np.ndarray, path: Path, fps: float) -> None:
+def _encode(frames: np.ndarray, path: Path, fps: float, sound: Sound | None) -> None:
     # imageio's own writer ignores ffmpeg's exit status, so it would pass off a file cut short by a full disk as whole.
     _, height, width, _ = frames.shape
     source = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-")
-    command = (imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror", "-y", *source)
-    done = subprocess.run(
-        (*command, *ENCODER_FLAGS[path.suffix.lower()], f"file:{path}"), input=frames.tobytes(), capture_output=True
-    )
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror", "-y", *source]
+    with ExitStack() as scratch:
+        if sound is not None and (sound_flags := _SOUND_FLAGS.get(path.suffix.lower())):
+            sound.write_wav(wav := Path(scratch.enter_context(tempfile.TemporaryDirectory()), "sound.wav"))
+            command += ["-i", f"file:{wav}", *sound_flags]
+        command += [*ENCODER_FLAGS[path.suffix.lower()], f"file:{path}"]
+        done = subprocess.run(command, input=frames.tobytes(), capture_output=True)
     if done.returncode != 0 or done.stderr.strip() or path.stat().st_size == 0:
         raise RuntimeError(f"ffmpeg ended with status {done.returncode}. {done.stderr.decode(errors='replace')}")
 
 
-def _rescue(frames: np.ndarray, path: Path) -> str:
+def _rescue(frames: np.ndarray, sound: Sound | None, path: Path) -> str:
     """Save the frames under a new name in the first place that takes them, and say where."""
     for folder in (path.parent, Path(), None, Path.home()):  # None is the system's folder for temporary files
         with suppress(OSError):
@@ -106,5 +130,10 @@ def _rescue(frames: np.ndarray, path: Path) -> str:
             except OSError:
                 Path(name).unlink()
                 raise
-            return f"the frames are safe in {name!r}, which numpy.load reads"
+            saved = f"the frames are safe in {name!r}, which numpy.load reads"
+            if sound is not None:
+                with suppress(OSError):
+                    sound.write_wav(Path(name).with_suffix(".wav"))
+                    saved += ", and the sound in a .wav file beside it"
+            return saved
     return "no folder had room for the frames either; free some disk space"

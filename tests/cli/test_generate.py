@@ -52,10 +52,12 @@ def test_every_setting_of_apply_has_a_flag(options_of):
         "--block-size 64 --backend reference --compile",
         "--density 0.3",
         "--far-field --measure --min-recall 0.9 --calibration saved",
+        "--quality fast --warmup-density 0.4",
     )
     seen = [attention_settings(options_of("generate", line)[1].settings) for line in lines]
     quality = Settings(far_field=True, measure=True, min_recall=0.9, calibration="saved")
-    assert seen == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3), quality]
+    assert seen[:3] == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3), quality]
+    assert seen[3] == Settings(quality="fast", warmup_density=0.4)
     assert isinstance(seen[0].dense_last_steps, int)
     for field in dataclasses.fields(Settings):
         assert any(getattr(settings, field.name) != field.default for settings in seen)

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from radial_attn.families import PRESETS
+from radial_attn.families import FAMILIES, PRESETS
 from radial_attn.generation.job import attention_settings
 from radial_attn.generation.sizes import check_size
-from tests.published import PUBLISHED
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(ROOT.glob("models/*/run.sh"))
@@ -48,6 +47,6 @@ def test_a_recipe_parses_and_takes_more_flags(parsed, script):
     assert parsed(script, "--prompt", "two words")[0] == "two words"
 
 
-def test_every_family_has_a_recipe(parsed):
-    published = {PRESETS[name].transformer_class for name in PUBLISHED}
-    assert {BY_CHECKPOINT[parsed(script)[1].model].transformer_class for script in RECIPES} == published
+def test_every_family_with_a_preset_has_a_recipe(parsed):
+    with_presets = {name for name, family in FAMILIES.items() if family.presets}
+    assert {BY_CHECKPOINT[parsed(script)[1].model].transformer_class for script in RECIPES} == with_presets

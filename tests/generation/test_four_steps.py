@@ -36,8 +36,7 @@ def random_blocks(rows, columns, kind):
 
 def write_expert_and_lora(model, expert, lora):
     """Q4_K_M keeps some values and some of the feed-forward outputs in 6 bits. Here all of those are."""
-    layers = set(block_linears(model))
-    packed = {f"{name}.weight" for name, layer in model.named_modules() if layer in layers}
+    packed = {f"{name}.weight" for name in block_linears(model)}
     writer, factors = gguf.GGUFWriter(expert, "wan"), {}
     for name, weight in model.state_dict().items():
         key = authors_name(name)

@@ -1,13 +1,11 @@
 """The commands on folders that are laid out as the published checkpoints are."""
 
-import functools
 import shutil
 import warnings
 from importlib.metadata import requires
 from pathlib import Path
 
 import diffusers
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import sentencepiece
@@ -24,7 +22,7 @@ from radial_attn.generation.job import make_job
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from tests import tiny
-from tests.published import PUBLISHED, cache_stand_in, edit_json, write_json
+from tests.published import PUBLISHED, edit_json, write_json
 
 PROMPT = "a red fox, ᚠ"
 
@@ -44,6 +42,10 @@ AUTHORS = {
     "mochi": (480, 848, 163, 64, 6, 1, 30),
     "cogvideox": (480, 720, 49, 50, 6, None, 8),
     "ltx": (480, 704, 121, 40, 3, 1, 25),
+    "ltx2": (512, 768, 121, 40, 3, 1, 24),
+    "ltx2.3": (512, 768, 121, 30, 3, 1, 24),
+    "kandinsky5": (512, 768, 121, 50, 5, 5, 24),
+    "minimax-h3": (768, 1344, 124, 50, 1, 12, 24),
 }
 FIELDS = ("height", "width", "frames", "steps", "guidance", "shift", "fps")
 # Where a preset follows diffusers' own pipeline or example for that checkpoint.
@@ -54,24 +56,6 @@ DIFFUSERS = {
     "mochi": {"guidance": 4.5},
     "ltx": {"height": 512, "frames": 161, "steps": 50},
 }
-
-
-@pytest.fixture(scope="session")
-def hub_cache(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("hub")
-    return cache, functools.cache(lambda name: cache_stand_in(PUBLISHED[name], cache))
-
-
-@pytest.fixture
-def stand_in(hub_cache, monkeypatch):
-    """The folder of a preset's stand-in, which the Hub's client also finds under the preset's repository."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub_cache[0]))
-    return hub_cache[1]
-
-
-@pytest.fixture
-def copy_of(stand_in, tmp_path):
-    return lambda name: Path(shutil.copytree(stand_in(name), tmp_path / "model"))
 
 
 def planned(model, **flags):
@@ -85,7 +69,7 @@ def true_ids(folder, text):
 
 
 def test_every_preset_has_a_stand_in():
-    assert PUBLISHED.keys() == AUTHORS.keys() == PRESETS.keys() - {"ltx2", "ltx2.3", "kandinsky5", "minimax-h3"}
+    assert PUBLISHED.keys() == AUTHORS.keys() == PRESETS.keys()
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -96,8 +80,9 @@ def test_a_preset_runs_with_its_own_weights_and_token_ids(generate, media, stand
     result = generate("--dense-steps 0", published.flags, model=Path(name), prompt=["--prompt", PROMPT])
     assert result.frames.std() > 0 and f"on {name}:" in result.out and "drops every space" not in result.err
     (pipe,) = result.pipes
-    assert pipe.tokenizer(PROMPT).input_ids == true_ids(folder / "tokenizer", PROMPT)
-    assert pipe.tokenizer.padding_side == "right"
+    tokenizer = getattr(pipe.tokenizer, "tokenizer", pipe.tokenizer)  # Kandinsky's is in a processor
+    assert tokenizer(PROMPT).input_ids == true_ids(folder / "tokenizer", PROMPT)
+    assert tokenizer.padding_side == ("left" if name.startswith("ltx2") else "right")
     assert torch.equal(
         pipe.text_encoder.get_input_embeddings().weight,
         tiny.seeded(published.stand_in)().text_encoder.get_input_embeddings().weight,
@@ -140,7 +125,7 @@ def test_finetune_and_compare_read_hunyuans_prompt_whole(finetune, cli, stand_in
     assert finetune("--steps 1", model=folder).status == 0
     assert cli("compare --prompt cat --height 32 --width 32 --frames 5 --steps 1 --model", folder).status == 0
     space = tokenizers.Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json")).token_to_id("Ġ")
-    assert [space in inputs["input_ids"] for inputs in seen] == [True] * 5
+    assert [space in inputs["input_ids"] for inputs in seen] == [True] * 6
 
 
 def test_apply_warns_of_a_tokenizer_that_loses_spaces(stand_in):

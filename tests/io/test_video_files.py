@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 from radial_attn import InputError, RadialError
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
-from radial_attn.io.video_writer import ENCODER_FLAGS, check_video_output, write_video
+from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
 
 FRAMES = np.broadcast_to(np.arange(5, dtype=np.uint8)[:, None, None, None] * np.uint8([50, 20, 0]), (5, 24, 40, 3))
 
@@ -218,3 +218,36 @@ def test_missing_and_damaged_media_are_refused(tmp_path, read):
     (tmp_path / "media").write_bytes(b"not a picture")
     with pytest.raises(InputError, match="cannot read"):
         read(tmp_path / "media")
+
+
+def sound_of(path, rate):
+    command = imageio_ffmpeg.get_ffmpeg_exe(), "-i", path, "-f", "f32le", "-ac", "2", "-ar", str(rate), "-"
+    return np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, np.float32).reshape(-1, 2)
+
+
+def tone(seconds=1.0, rate=24_000):
+    """440 Hz on the left, and silence on the right."""
+    left = 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(seconds * rate)) / rate)
+    return Sound(np.stack([left, 0 * left], axis=1), rate)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mov", ".mkv", ".webm"])
+def test_sound_keeps_its_pitch_and_its_side_and_costs_no_frame(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    write_video(np.zeros((12, 16, 16, 3), np.uint8), path, 8, tone())
+    heard = sound_of(path, 24_000)[:24_000]
+    assert np.abs(np.fft.rfft(heard[:, 0], 24_000)).argmax() == 440 and len(Video.open(path).read(99, 8)) == 12
+    assert heard.std(axis=0) == pytest.approx([0.35, 0], abs=0.03)
+
+
+def test_a_gif_warns_that_it_holds_no_sound(tmp_path):
+    with pytest.warns(UserWarning, match="holds no sound"):
+        check_video_output(tmp_path / "a.gif", 8, has_sound=True)
+
+
+def test_a_failed_export_keeps_the_sound_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "absent"))
+    with pytest.raises(RadialError, match="and the sound in a"):
+        write_video(np.zeros((3, 16, 16, 3), np.uint8), tmp_path / "a.mp4", 8, tone())
+    monkeypatch.delenv("IMAGEIO_FFMPEG_EXE")
+    np.testing.assert_allclose(sound_of(next(tmp_path.glob("*.wav")), 24_000), tone().samples, atol=1e-4)

@@ -45,6 +45,7 @@ class LayerFinder:
             if isinstance(layer, torch.nn.Linear)  # GGUF's weights have the shape of their bytes
         }
         self._convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {}).get("checkpoint_mapping_fn")
+        self._config = model.config
 
     def find(self, layer: str) -> dict[str, Tensor]:
         """The names of the weights that a layer became, each with the layer's rows that it holds. Empty if unknown."""
@@ -60,7 +61,7 @@ class LayerFinder:
         yield from ({key: probe} for key in keys)
         for key in keys if self._convert else ():
             with suppress(KeyError):  # some converters need a whole checkpoint
-                yield self._convert(checkpoint={key: probe})
+                yield self._convert(checkpoint={key: probe}, config=self._config)
 
     def _rows(self, probes: dict[str, Tensor]) -> dict[str, Tensor]:
         names = sorted(probes, key=lambda name: int(probes[name][0]))

@@ -41,8 +41,7 @@ class TransformerFile:
                 f"{fault}, so it is not the whole transformer of this {checkpoint.preset.name}; "
                 "give the --model that it was made from",
             )
-        layers = set(block_linears(model))
-        names = (f"{name}.weight" for name, layer in model.named_modules() if layer in layers)
+        names = [f"{name}.weight" for name in block_linears(model) if not _stays_in_float32(name, model)]
         packed = {name: packing for name in names if (packing := weights[name].packing)}
         if "fp8" in packed.values() and (fault := why_no_import("torchao", "pip install torchao")):
             raise refusal(file, f"fp8 weights need torchao: {fault}")
@@ -54,8 +53,8 @@ class TransformerFile:
         weights, state = read_weights(self.file, model), {}
         for name, empty in model.state_dict().items():
             if name not in self.packed:
-                in_float32 = set(name.split(".")) & set(model._keep_in_fp32_modules or ())
-                state[name] = weights[name].unpacked(torch.float32 if in_float32 else dtype).reshape(empty.shape)
+                own = torch.float32 if _stays_in_float32(name, model) else dtype
+                state[name] = weights[name].unpacked(own).reshape(empty.shape)
         for name in self.packed:
             path = name.removesuffix(".weight")
             model.set_submodule(path, _packed_linear(model.get_submodule(path), weights[name], dtype))
@@ -71,6 +70,10 @@ class TransformerFile:
                 file.seek(start)
                 digest.update(file.read(_PIECE_BYTES))
         return {"file": self.file.name, "fingerprint": digest.hexdigest()[:16], "expert": self.expert}
+
+
+def _stays_in_float32(name: str, model: Any) -> bool:
+    return not set(name.split(".")).isdisjoint(model._keep_in_fp32_modules or ())
 
 
 def _misfit(weights: dict[str, Weight], model: Any) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from radial_attn.errors import InputError
 
 Table = list[list[float]]
+_BAR = 20  # characters
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,12 @@ class RecallMap:
         return f"{mean:.3f} on average; the lowest was {lowest:.3f}, in head {head} of {layer}"
 
     def __str__(self) -> str:
-        """The heat map in text: a line for each head, with a digit for each layer."""
-        lines = [f"tenths of the weight kept, from {self.layers[0]} to {self.layers[-1]}"]
-        for head, column in enumerate(zip(*self.mean, strict=True)):
-            lines.append(f"head {head:<3}" + "".join(str(min(9, int(10 * value))) for value in column))
+        """A line for each layer: its mean recall as a number and as a bar, and its lowest head."""
+        width, lines = max(map(len, self.layers)), []
+        for layer, heads in zip(self.layers, self.mean, strict=True):
+            mean, lowest = statistics.fmean(heads), min(heads)
+            bar = ("#" * round(_BAR * mean)).ljust(_BAR, ".")
+            lines.append(f"{layer:<{width}}  {mean:.3f} {bar}  head {heads.index(lowest)} has {lowest:.3f}")
         return "\n".join(lines)
 
     def draw(self, path: str | os.PathLike[str]) -> None:

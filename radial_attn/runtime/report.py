@@ -107,6 +107,9 @@ class Report:
             rows.append(("steps", f"{self.sparse_steps} of {self.steps} sparse"))
         if self.calls:
             rows.append(("saved", f"{self.saved_share:.0%} of self-attention's FLOPs"))
+        if self.attention_share is not None:
+            seconds = f"{self.attention_seconds:.1f} s of {self.run_seconds:.1f} s"
+            rows.append(("time", f"{seconds} in self-attention ({self.attention_share:.0%})"))
         if self.error is not None:
             rows += [("error", self.error.summary()), *(("", line) for line in str(self.error).splitlines())]
         if self.recall is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -87,3 +88,8 @@ def assert_same(got, want, tolerance=3e-6):
     """Equal to float32 rounding. On these models, dense attention is hundreds of times further off."""
     assert got.shape == want.shape
     assert distance(got, want) < tolerance
+
+
+def untimed(handle):
+    """The report's text as a compiled run would give it, with no time."""
+    return str(replace(handle.report(), attention_seconds=None))

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 import radial_attn
 from radial_attn import BackendError, InputError, Runtime, TokenGrid, adaptive_attention
 from tests import tiny
-from tests.adapters.oracle import assert_same, distance, forward, generate, inputs_for
+from tests.adapters.oracle import assert_same, distance, forward, generate, inputs_for, untimed
 from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
 from tests.adapters.test_families import CASES
 from tests.runtime.test_runtime import BestBlocks
@@ -63,7 +63,7 @@ def test_compiled_blocks_with_a_warm_up_and_measuring(graphs):  # noqa: F811
     handle = radial_attn.apply(pipe, compile=True, **settings)
     assert_same(generate(pipe, steps=3), want)
     assert (graphs.frame_count, dict(counters["graph_break"])) == (2, {})
-    assert str(handle.report()) == str(eager.report())
+    assert untimed(handle) == untimed(eager)
 
 
 def test_the_warm_up_runs_at_its_own_density():

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 import radial_attn
 from tests import tiny
-from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate
+from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, untimed
 from tests.adapters.test_composition import first_block_cache, group_offload, load_lora, set_up
 from tests.adapters.test_families import CASES
 from tests.runtime.test_runtime import BestBlocks
@@ -42,7 +42,7 @@ def test_a_dense_and_a_sparse_graph_serve_every_step_layer_and_prompt(graphs, bu
         generate(pipe, **size)
         assert_same(generate(pipe, prompt="a dog on a long road", **size), want)
     assert (graphs.frame_count, dict(counters["graph_break"])) == (graph_count, {})
-    assert str(handle.report()) == str(eager.report())
+    assert untimed(handle) == untimed(eager)
     assert all(module._compiled_call_impl is None for module in pipe.transformer.modules())
     assert torch.equal(generate(pipe, **size), dense)
 
@@ -68,7 +68,7 @@ def test_the_other_families_compile(graphs, name):
         want = generate(pipe, **arguments)
     handle = radial_attn.apply(pipe, compile=True, **SPARSE)
     assert_same(generate(pipe, **arguments), want)
-    assert str(handle.report()) == str(eager.report())
+    assert untimed(handle) == untimed(eager)
     assert graphs.frame_count > 0
     assert name == "mochi" or not counters["graph_break"]  # Mochi's own processor reads its mask on the host
 
@@ -128,7 +128,7 @@ def test_the_users_own_compile_with_fullgraph(graphs, build, compiler, patch_fir
     after_first_run = graphs.frame_count
     assert_same(generate(pipe, steps=3), want)
     assert graphs.frame_count == after_first_run > 0
-    assert str(handle.report()) == str(eager.report())
+    assert untimed(handle) == untimed(eager)
 
 
 def test_a_budget_adds_no_graph_whatever_the_heads_choose(graphs, tmp_path):
@@ -142,7 +142,7 @@ def test_a_budget_adds_no_graph_whatever_the_heads_choose(graphs, tmp_path):
             generate(pipe, steps=3)
             assert_same(generate(pipe, steps=3, prompt="a dog"), want)
         assert (graphs.frame_count, dict(counters["graph_break"])) == (2, {})
-        assert str(handle.report()) == str(eager.report())
+        assert untimed(handle) == untimed(eager)
         if not more:
             handle.save_calibration(tmp_path / "saved")
 

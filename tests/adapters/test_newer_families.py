@@ -13,7 +13,7 @@ from radial_attn import InputError, TokenGrid
 from radial_attn.families import family_of
 from radial_attn.runtime import route
 from tests import tiny, tiny_newer
-from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked
+from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked, untimed
 from tests.adapters.test_adaptive import ADAPTIVE, adapted
 from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
 from tests.adapters.test_families import LTX_SIZE, PICTURE
@@ -287,4 +287,4 @@ def test_a_new_prompt_length_compiles_nothing(graphs, name, settings, graph_coun
     assert graphs.frame_count == graph_count
     assert_same(run(pipe, prompt="a dog on a long road", **arguments), want, 2e-5)
     assert (graphs.frame_count, dict(counters["graph_break"])) == (graph_count, {})
-    assert str(handle.report()) == str(eager.report())
+    assert untimed(handle) == untimed(eager)

@@ -82,7 +82,7 @@ def test_measuring_changes_nothing_and_finds_each_heads_recall(tmp_path):
     model, settings = uneven(num_layers=3), {**SPARSE, "dense_layers": 1}
     with radial_attn.apply(model, **settings) as handle:
         want = forward(model)
-    assert handle.report().recall is None
+    assert handle.report().recall is None and 0 < handle.report().attention_share < 1  # with its dense layer
     handle = radial_attn.apply(model, measure=True, **settings)
     with true_recalls() as true:
         assert torch.equal(forward(model), want)
@@ -90,7 +90,7 @@ def test_measuring_changes_nothing_and_finds_each_heads_recall(tmp_path):
     assert report.recall.layers == ["blocks.1.attn1", "blocks.2.attn1"]
     torch.testing.assert_close(torch.tensor(report.recall.mean), torch.stack(true), atol=0.03, rtol=0)
     assert report.recall.density == [[layout().density] * 2] * 2
-    assert re.search(r"head 0  [89]{2}\n +head 1  33", str(report))
+    assert re.search(r"blocks\.2\.attn1  0\.6\d\d #{12,14}\.{6,8}  head 1 has 0\.3", str(report))
     assert json.loads(json.dumps(report.to_dict()))["recall"] == report.to_dict()["recall"]
     report.recall.draw(tmp_path / "map.png")
     assert Image.open(tmp_path / "map.png").width > 300

@@ -146,12 +146,12 @@ def test_pipelines_equal_one_process(tmp_path):
     run(3, pipelines, tmp_path)
 
 
-def compiled():
+def compiled(ring_degree=1):
     model, compile = tiny.hunyuan_transformer(num_layers=2, image_condition_type="token_replace"), torch.compile
     radial_attn.apply(model, **SPARSE)
     want = forward(model, **ODD)
     radial_attn.apply(model, compile=True, **SPARSE)
-    radial_attn.parallelize(model)
+    radial_attn.parallelize(model, ring_degree=ring_degree)
     with mock.patch("torch.compile", lambda function, **options: compile(function, backend="aot_eager", **options)):
         assert_same(forward(model, **ODD), want)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
@@ -200,10 +200,6 @@ def context_parallelism():
     radial_attn.parallelize(first)
     with pytest.raises(InputError, match="use only one"):
         forward(first)
-    ring = with_context_parallelism(tiny.wan_transformer(), ring_degree=2)
-    radial_attn.apply(ring, **SPARSE)
-    with pytest.raises(InputError, match="ring attention"):
-        forward(ring)
 
 
 @pytest.mark.parametrize("work", [refusals, context_parallelism, lora_after_parallelize])
@@ -211,9 +207,9 @@ def test_on_two_ranks(work, tmp_path):
     run(2, work, tmp_path)
 
 
-def one_rank_fails():
+def one_rank_fails(ring_degree=1):
     model = tiny.wan_transformer()
-    radial_attn.parallelize(model)
+    radial_attn.parallelize(model, ring_degree=ring_degree)
     if dist.get_rank() == 1:
         model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
     forward(model)

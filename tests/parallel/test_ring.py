@@ -1,5 +1,6 @@
 """Ring attention, alone and with Ulysses, in real gloo processes on loopback."""
 
+from functools import partial
 from itertools import product
 from unittest import mock
 
@@ -7,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import radial_attn
 from radial_attn import BlockLayout, InputError, radial_layout
-from radial_attn.parallel import Shards, ring_attention
+from radial_attn.parallel import Shards, ring, ring_attention
 from radial_attn.parallel.ring_plan import RingPlan
-from tests import oracle
-from tests.parallel.test_parallel import run
+from tests import oracle, tiny
+from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate
+from tests.parallel.test_parallel import ODD, compiled, in_processes, one_rank_fails, run, with_context_parallelism
 
 
 def layouts():
@@ -59,9 +62,12 @@ def only_kept_blocks_travel():
 def calls():
     any_layout()
     only_kept_blocks_travel()
+    transformers()
+    if dist.get_world_size() % 2 == 0:
+        context_parallelism()
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow), 4])
 def test_every_degree_equals_one_process(ranks, tmp_path):
     run(ranks, calls, tmp_path)
 
@@ -79,3 +85,63 @@ def test_the_busiest_segment_is_near_the_mean(frames, frame, text, pattern, degr
     for degree in degrees:
         work = RingPlan.of(layout, frames * frame, degree).work()
         assert sum(work) == len(layout.indices) and max(work) <= 1.15 * sum(work) / degree
+
+
+def transformers():
+    hunyuan = tiny.hunyuan_transformer(num_attention_heads=3, image_condition_type="token_replace")
+    for model in (tiny.wan_transformer(num_attention_heads=3), tiny.wan_vace().transformer, hunyuan):
+        size = {**ODD, "text": (3, 20)}
+        dense = forward(model, **size)
+        with radial_attn.apply(model, **SPARSE):
+            sparse = forward(model, **size)
+        for degree in degrees()[1:]:
+            radial_attn.parallelize(model, ring_degree=degree)
+            assert_same(forward(model, **size), dense)
+            with (
+                radial_attn.apply(model, **SPARSE) as handle,
+                mock.patch.object(ring, "_start", wraps=ring._start) as spy,
+            ):
+                assert_same(forward(model, **size), sparse)
+            assert spy.call_count == (degree - 1) * handle.report().sparse_calls > 0
+
+
+def context_parallelism():
+    want = forward(tiny.wan_transformer()), expected(tiny.wan_transformer())
+    model = with_context_parallelism(tiny.wan_transformer(), ring_degree=2, ulysses_degree=dist.get_world_size() // 2)
+    handle = radial_attn.apply(model, **{**SPARSE, "dense_steps": 1})
+    for step in range(2):
+        handle.set_step(step, 2)
+        assert_same(forward(model), want[step])
+    assert (handle.report().sparse_calls, handle.report().dense_backend) == (2, "reference")
+    radial_attn.apply(model, quality="fast")
+    with pytest.raises(InputError, match="adaptive attention, which quality runs, needs all"):
+        forward(model)
+
+
+def a_pipeline_and_refusals():
+    pipe = tiny.wan22()
+    radial_attn.apply(pipe, **{**SPARSE, "dense_steps": 1})
+    want = generate(pipe)
+    with pytest.raises(InputError, match="does not divide the 2 processes"):
+        radial_attn.parallelize(pipe, ring_degree=3)
+    handle = radial_attn.parallelize(pipe, ring_degree=2)
+    for setting in ({"far_field": True}, {"min_recall": 0.9}, {"measure": True}, {"pattern": "adaptive"}):
+        with pytest.raises(InputError, match="does not run under ring attention"):
+            radial_attn.apply(pipe, **setting)
+    assert_same(generate(pipe), want)
+    handle.remove()
+    radial_attn.apply(pipe, measure=True)
+    with pytest.raises(InputError, match="measure needs all"):
+        radial_attn.parallelize(pipe, ring_degree=2)
+
+
+@pytest.mark.parametrize(
+    "work", [a_pipeline_and_refusals, pytest.param(partial(compiled, ring_degree=2), marks=pytest.mark.slow)]
+)
+def test_on_two_ranks(work, tmp_path):
+    run(2, work, tmp_path)
+
+
+def test_a_rank_that_fails_ends_the_others(tmp_path):
+    codes, errors = in_processes(3, partial(one_rank_fails, ring_degree=3), tmp_path)
+    assert codes == [1, 1, 1] and "ZeroDivisionError" in errors

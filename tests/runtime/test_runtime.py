@@ -185,6 +185,7 @@ def test_the_report_has_the_time_of_attention_and_of_the_run(monkeypatch):
         Model(runtime)(torch.randn(1, GRID.tokens, 32))
     report = runtime.report()
     assert (report.attention_seconds, report.run_seconds, report.to_dict()["attention_share"]) == (5, 10, 0.5)
+    assert "5.0 s of 10.0 s in self-attention (50%)" in str(report)
 
 
 @pytest.mark.gpu

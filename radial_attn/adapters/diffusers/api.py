@@ -5,6 +5,7 @@ import weakref
 from dataclasses import fields
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from radial_attn.adapters.diffusers.installer import Installer
@@ -21,7 +22,9 @@ from radial_attn.layout import BlockLayout
 from radial_attn.masks.base import Mask
 from radial_attn.masks.radial_rule import RadialPattern
 from radial_attn.parallel.job import join_job
+from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Report, Settings
+from radial_attn.runtime.ring_routes import check_ring_settings
 
 
 class Handle:
@@ -160,8 +163,8 @@ def apply(
     return Handle(patches)
 
 
-def parallelize(pipe: Any, group: Any = None) -> Handle:
-    """Share each forward of a Wan or HunyuanVideo model among the processes of a job, by Ulysses.
+def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle:
+    """Share each forward of a Wan or HunyuanVideo model among the processes of a job.
 
     Call it on every rank, before or after `apply`; without `apply`, attention stays dense. Every rank must then make
     the same calls with the same seed, and every rank gets the whole result.
@@ -169,12 +172,15 @@ def parallelize(pipe: Any, group: Any = None) -> Handle:
     Args:
         pipe: A pipeline, or a bare transformer.
         group: A `torch.distributed` process group. By default all ranks, joined from torchrun's environment.
+        ring_degree: The segments into which ring attention cuts the video. The ranks of one segment share its heads,
+            by Ulysses; with 1, all ranks do.
 
     Returns:
         A handle whose `remove` undoes this and `apply`.
 
     Raises:
-        InputError: The family has no shard plan, or the process was not started by torchrun.
+        InputError: The family has no shard plan, the process was not started by torchrun, `ring_degree` does not
+            divide the ranks, or ring attention cannot serve the settings of `apply`.
 
     Example:
         >>> parallelize(pipe)  # in a script that `torchrun --nproc-per-node 4` starts  # doctest: +SKIP
@@ -183,14 +189,17 @@ def parallelize(pipe: Any, group: Any = None) -> Handle:
     for model in transformers:
         patch = patch_of(model)
         shard_plan_of(patch.family if patch else family_of(model))
+        if patch and ring_degree != 1:
+            check_ring_settings(patch.runtime.settings)
     join_job()
+    ring_degree = check_ring_degree(ring_degree, dist.get_world_size(group))
     if not any(map(patch_of, transformers)):
         apply(pipe, dense_steps=1.0)
     patches = [patch for patch in map(patch_of, transformers) if patch]
     for patch in patches:
-        patch.shard(group)
+        patch.shard(group, ring_degree)
     for installer in filter(None, (watcher.installer for watcher in ProgressWatcher.all_of(pipe))):
-        installer.sharded, installer.group = True, group
+        installer.sharded, installer.group, installer.ring_degree = True, group, ring_degree
     return Handle(patches)
 
 

@@ -14,16 +14,18 @@ from radial_attn.adapters.diffusers.unknown_model import why_unsearchable, with_
 from radial_attn.errors import InputError
 from radial_attn.families import Family, built_in_family, unsupported
 from radial_attn.masks.adaptive import AdaptiveMask
+from radial_attn.runtime.ring_routes import check_ring_settings
 
 
 @dataclass
 class Installer:
-    """`family` is None for the built-in ones. `sharded` and `group` say what `parallelize` has asked for."""
+    """`family` is None for the built-in ones. The last three fields say what `parallelize` has asked for."""
 
     runtime: PipelineRuntime
     family: Family | None
     sharded: bool = False
     group: Any = None
+    ring_degree: int = 1
 
     def install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
         """Patch these transformers of a pipeline, or a bare one, in place of any earlier patch."""
@@ -31,9 +33,11 @@ class Installer:
         self._check_calibration(target, patches)
         for patch in patches:
             if (earlier := patch_of(patch.transformer)) and earlier.sharding:
-                self.sharded, self.group = True, earlier.sharding.group
+                self.sharded, self.group, self.ring_degree = True, earlier.sharding.group, earlier.sharding.ring_degree
         for patch in patches if self.sharded else ():
             shard_plan_of(patch.family)
+        if self.ring_degree > 1:
+            check_ring_settings(self.runtime.settings)
 
         for patch in patches:  # every refusal lies above, so none leaves a model half patched
             if earlier := patch_of(patch.transformer):
@@ -41,7 +45,7 @@ class Installer:
                 patch.pipes.update(earlier.pipes)
             patch.install()
             if self.sharded:
-                patch.shard(self.group)
+                patch.shard(self.group, self.ring_degree)
         return patches
 
     def adopt(self, pipe: Any) -> None:

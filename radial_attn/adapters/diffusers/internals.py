@@ -4,6 +4,7 @@ from typing import Any
 
 BACKEND_ATTRIBUTE = "_attention_backend"  # of a processor: what `set_attention_backend` chose
 CHECKPOINT_ATTRIBUTE = "_gradient_checkpointing_func"  # of a model: what runs a block under gradient checkpointing
+PARALLEL_ATTRIBUTE = "_parallel_config"  # of a processor: what `enable_parallelism` has set
 
 
 def active_attention_backend() -> Any:
@@ -21,7 +22,12 @@ def follows_active_backend(processor_class: type) -> bool:
 
 def context_parallel_config(processor: Any) -> Any:
     """What `enable_parallelism` has set, or None."""
-    return getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None)
+    return getattr(vars(processor).get(PARALLEL_ATTRIBUTE), "context_parallel_config", None)
+
+
+def context_parallel_group(config: Any) -> Any:
+    """The ranks among which that config deals out the tokens, in their order."""
+    return config._flattened_mesh.get_group()
 
 
 def has_step_cache(block: Any) -> bool:

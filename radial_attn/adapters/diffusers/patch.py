@@ -25,10 +25,13 @@ from radial_attn.adapters.diffusers.modes import remove_modes
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.processor import Patched, has_chosen_backend, patch_processor, stock_processor
 from radial_attn.adapters.diffusers.redirect import UNTOUCHED, Layer, Redirect, Redirection
-from radial_attn.adapters.diffusers.sharding import Sharding
+from radial_attn.adapters.diffusers.sharding import Sharding, ring_of_diffusers
+from radial_attn.backends import Problem
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
+from radial_attn.parallel import Shards
+from radial_attn.runtime.ring_routes import check_ring_settings, on_ring
 from radial_attn.runtime.route import Route, Routes, attention_dtype
 from radial_attn.runtime.tally import FinishedCall
 
@@ -118,6 +121,10 @@ class Patch:
         names = {module: name for name, module in self.transformer.named_modules()}
         return [Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
 
+    @property
+    def head_dim(self) -> int:
+        return self._head_dim  # under the name that pickles have
+
     def _head_shape(self) -> tuple[int, int]:
         attention, config = self.sites[0].attention, getattr(self.transformer, "config", None)
         heads = getattr(attention, "heads", None) or getattr(attention, "num_heads", None)
@@ -143,11 +150,11 @@ class Patch:
     def heads_by_layer(self) -> dict[str, int]:
         return {site.name: self.heads for site in self.sites}
 
-    def shard(self, group: Any) -> None:
+    def shard(self, group: Any, ring_degree: int) -> None:
         """Share each forward among the ranks of `group`. It follows `install`, whose hook has to run first."""
         if self.sharding is not None:
             self.sharding.remove()
-        self.sharding = Sharding(self.transformer, self.family, group)
+        self.sharding = Sharding(self.transformer, self.family, group, ring_degree)
 
     def remove(self) -> None:
         if patch_of(self.transformer) is not self:
@@ -189,10 +196,12 @@ class Patch:
         grid, device, padding = self._grid(inputs), self._device_of(latents), family.text_padding
         typed: Any = find_modules(self.transformer, family.dtype_module)[0].weight if family.dtype_module else latents
         dtype, is_padded = attention_dtype(typed.dtype, device), padding in ("masked", "squared")
-        shards = None if self.sharding is None else self.sharding.start(grid, inputs, device)
+        shards, ring_degree = self._start_shards(grid, inputs, device)
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded)
         if reason := family.why_dense and family.why_dense(config, inputs):
             routes = self._kept_dense(routes, reason)
+        if ring_degree > 1:
+            routes = on_ring(routes, Problem(device, dtype, self._head_dim))
         dense_layers = runtime.settings.dense_layers or 0
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
@@ -203,11 +212,22 @@ class Patch:
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
             # A stock call is intercepted only to check it, so that what a sparse step would refuse is refused early.
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)
-            redirection = Redirection(route, grid.video_end, padding, shards, is_opaque=is_opaque)
+            redirection = Redirection(
+                route, grid.video_end, padding, shards, is_opaque=is_opaque or ring_degree > 1, ring_degree=ring_degree
+            )
             site.layer.start(UNTOUCHED if is_untouched else redirection, record)
         call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
         skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()
         return _Planned(threading.get_ident(), device, is_opaque, routes, call_flops, skipped)
+
+    def _start_shards(
+        self, grid: TokenGrid, inputs: Mapping[str, Any], device: torch.device
+    ) -> tuple[Shards | None, int]:
+        """The shards whose attention we have to share out in this forward, and the degree of ring attention."""
+        if self.sharding is None:
+            return ring_of_diffusers(context_parallel_config(self.sites[0].attention.processor), grid)
+        shards = self.sharding.start(grid, inputs, device)
+        return shards, 1 if shards is None else self.sharding.ring_degree
 
     def _kept_dense(self, routes: Routes, reason: str) -> Routes:
         self.runtime.warn(f"attention ran dense because {reason}")
@@ -302,7 +322,7 @@ class Patch:
         if context is not None and self.sharding is not None:
             raise InputError("radial_attn.parallelize and enable_parallelism both share out the tokens; use only one")
         if context is not None and context.ring_degree > 1:
-            raise InputError("radial attention does not run under ring attention; set only ulysses_degree")
+            check_ring_settings(self.runtime.settings)
         if self.runtime.calibration is not None:
             raise InputError("a calibration does not serve sequence parallelism; leave it out, and min_recall measures")
         if self.runtime.settings.measure:

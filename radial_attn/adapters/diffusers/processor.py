@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from radial_attn.adapters.diffusers.internals import BACKEND_ATTRIBUTE, active_attention_backend
+from radial_attn.adapters.diffusers.internals import BACKEND_ATTRIBUTE, PARALLEL_ATTRIBUTE, active_attention_backend
 from radial_attn.adapters.diffusers.modes import active_modes, call_under
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, Layer, Redirect
 
@@ -31,6 +31,16 @@ class Patched:
 
     def _choose_backend(self, backend: Any) -> None:
         self._radial_chosen_backend = backend
+
+    def _parallelism_in_force(self) -> Any:
+        # Under ring attention we trade the keys ourselves, so diffusers must hand over this rank's as they are.
+        redirection = self._radial_layer.redirection
+        return (
+            None if redirection is not None and redirection.ring_degree > 1 else self.__dict__.get(PARALLEL_ATTRIBUTE)
+        )
+
+    def _choose_parallelism(self, config: Any) -> None:
+        self.__dict__[PARALLEL_ATTRIBUTE] = config
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self._radial_stock),), vars(self)  # pickle cannot find a derived class by its name
@@ -90,12 +100,10 @@ def _derive(base: type) -> type[Patched]:
         layer.other_modes = active_modes()
         return call_under(Redirect(layer, redirection, text_mask), lambda: stock_call(self, *args, **kwargs))
 
-    backend = property(Patched._backend_in_force, Patched._choose_backend)
-    return type(
-        f"Radial{base.__name__}",
-        (Patched, base),
-        {"__call__": call, BACKEND_ATTRIBUTE: backend, "__module__": __name__},
-    )
+    members = {BACKEND_ATTRIBUTE: property(Patched._backend_in_force, Patched._choose_backend)}
+    if hasattr(base, PARALLEL_ATTRIBUTE):
+        members[PARALLEL_ATTRIBUTE] = property(Patched._parallelism_in_force, Patched._choose_parallelism)
+    return type(f"Radial{base.__name__}", (Patched, base), {"__call__": call, "__module__": __name__, **members})
 
 
 def has_chosen_backend(processor: Any) -> bool:

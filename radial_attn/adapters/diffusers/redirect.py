@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from radial_attn.errors import InputError
 from radial_attn.ops.plan_cache import planning_op
-from radial_attn.parallel import Shards
+from radial_attn.parallel import Shards, ring_attention
 from radial_attn.runtime.route import CallRecord, Route, attention_dtype
 
 # Scripts often assign another function to `F.scaled_dot_product_attention`. This is the one that torch runs.
@@ -32,6 +32,7 @@ class Redirection:
         intercepts: False leaves the stock processor wholly alone.
         is_opaque: Compiled code leaves the call to an operator that reads the route as it runs. One graph then serves
             every route and length, but has no gradients.
+        ring_degree: Above 1, ring attention runs the route's layout on the `shards`.
     """
 
     route: Route
@@ -40,6 +41,7 @@ class Redirection:
     shards: Shards | None = None
     intercepts: bool = True
     is_opaque: bool = False
+    ring_degree: int = 1
 
 
 UNTOUCHED = Redirection(Route(0), intercepts=False)
@@ -125,8 +127,12 @@ class Redirect(TorchFunctionMode):
             return route.attend(self.layer.record, q, k, v, kv_lengths, factor, dense)
 
         if route.selector is None and shards is None and route.probe is None:
-            return stock(query, key, value)
+            return self.layer.record.time(lambda: stock(query, key, value), query.device)
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
+        if redirection.ring_degree > 1:
+            assert shards is not None and route.selector is not None and route.selector.layout is not None
+            ring = route.selector.layout, shards, redirection.ring_degree, kv_lengths, factor, route.backend
+            return self.layer.record.time(lambda: ring_attention(q, k, v, *ring), q.device).transpose(1, 2)
         return (attend(q, k, v) if shards is None else shards.attend(attend, q, k, v)).transpose(1, 2)
 
     def _lengths(self, mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:

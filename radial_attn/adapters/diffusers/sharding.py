@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from radial_attn.adapters.diffusers.internals import context_parallel_group
 from radial_attn.adapters.diffusers.model_tree import find_modules
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
@@ -23,11 +24,27 @@ def shard_plan_of(family: Family) -> tuple[Shard, ...]:
     return family.shard_plan
 
 
+def ring_of_diffusers(context: Any, grid: TokenGrid) -> tuple[Shards | None, int]:
+    """The shards and the degree of ring attention, if `enable_parallelism` has asked for that in this config."""
+    if context is None or context.ring_degree == 1:
+        return None, 1
+    if grid.video_end != grid.tokens:
+        raise InputError(
+            "enable_parallelism deals out this model's text too, and ring attention needs all of it on each rank; "
+            "call radial_attn.parallelize with that ring_degree in its place"
+        )
+    return Shards.of(grid.tokens, context_parallel_group(context)), context.ring_degree
+
+
 class Sharding:
     """The hooks that make one transformer work on this rank's tokens only."""
 
-    def __init__(self, transformer: nn.Module, family: Family, group: "dist.ProcessGroup | None") -> None:
-        self.transformer, self.group = transformer, group
+    ring_degree = 1  # for a version 1 pickle
+
+    def __init__(
+        self, transformer: nn.Module, family: Family, group: "dist.ProcessGroup | None", ring_degree: int
+    ) -> None:
+        self.transformer, self.group, self.ring_degree = transformer, group, ring_degree
         self.shards: Shards | None = None  # those of the current forward
         self._hooks = [self._hook_output()]
         for cut in shard_plan_of(family):

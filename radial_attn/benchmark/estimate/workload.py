@@ -31,7 +31,7 @@ class Workload:
         grid, family = preset.grid(), FAMILIES[preset.transformer_class]
         model = random_transformer(preset, torch.device("meta"), torch.bfloat16)
         patch = Patch(model, family, PipelineRuntime(preset.name, Settings()))
-        return cls(preset, family, grid, tuple(site.depth for site in patch.sites), patch.heads, patch._head_dim)
+        return cls(preset, family, grid, tuple(site.depth for site in patch.sites), patch.heads, patch.head_dim)
 
     @property
     def width(self) -> int:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 _SOURCE = Path(__file__).parent / "radial_attn" / "__init__.py"
 
-if "radial_attn" not in sys.modules:
+# Python, too, loads this file if it runs beside a clone named radial_attn. The package then takes its place.
+if "radial_attn" not in sys.modules or __name__ == "radial_attn":
     _spec = util.spec_from_file_location("radial_attn", _SOURCE)
     sys.modules["radial_attn"] = util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules["radial_attn"])

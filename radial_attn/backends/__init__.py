@@ -7,7 +7,7 @@ from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.discovery import declared
 from radial_attn.errors import BackendError, InputError
 
-__all__ = ["BACKENDS", "Backend", "Feature", "Problem", "check_backend", "choose_backend"]
+__all__ = ["BACKENDS", "Backend", "Feature", "Problem", "check_backend", "choose_backend", "why_no_gpu_kernel"]
 
 # `auto` takes the first exact one that can run. `reference` always can, so those after it run only by name.
 BACKENDS: dict[str, Backend[Any]] = {
@@ -44,3 +44,11 @@ def choose_backend(name: str, problem: Problem) -> Backend[Any]:
             return backend
         warnings.warn(f"radial_attn falls back from {backend.name!r} to a slower backend: {reason}", stacklevel=2)
     raise AssertionError("the reference backend runs every problem")
+
+
+def why_no_gpu_kernel(problem: Problem) -> str | None:
+    """Why `auto` is left with plain torch on a GPU, if it is. The portable kernel asks least, so its reason counts."""
+    if problem.device.type != "cuda" or choose_backend("auto", problem).gpu_kernels:
+        return None
+    portable = BACKENDS["triton"]
+    return f"the GPU kernel cannot run: {portable.why_not(problem) or portable.why_broken(problem)}"

@@ -16,10 +16,12 @@ class Hopper(TiledBackend):
     rank = 10
     min_tokens = 8192
     max_density = 0.9
-    oldest_triton = (3, 6)  # torch 2.10 brings it. Older ones lack parts of Gluon
 
     def config(self, device: torch.device) -> TileConfig:
         return SM90
+
+    def oldest_triton(self, problem: Problem) -> tuple[int, int]:
+        return 3, 6  # older ones lack parts of Gluon
 
     def why_not_device(self, problem: Problem) -> str | None:
         arch = arch_of(problem.device)

@@ -5,11 +5,14 @@ import os
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Gradients, Outcome, Problem
+from radial_attn.backends.base import Feature, Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.kernels.configs import TileConfig, portable_config
+
+# Older releases of Triton crash as they compile these for the matrix units of data-centre Blackwell.
+_OLDEST_ON_SM100 = {Feature.GRADIENTS: (3, 5), Feature.ADAPTIVE: (3, 7)}
 
 
 class Portable(TiledBackend):
@@ -17,10 +20,13 @@ class Portable(TiledBackend):
     rank = 20
     min_tokens = 12_000  # at 9,360 it only matches dense attention
     max_density = 0.7
-    oldest_triton = (3, 4)  # torch 2.8 brings it
 
     def config(self, device: torch.device) -> TileConfig:
         return portable_config(arch_of(device))
+
+    def oldest_triton(self, problem: Problem) -> tuple[int, int]:
+        needs = problem.needs if 100 <= arch_of(problem.device) < 120 else frozenset()
+        return max([(3, 4), *(release for feature, release in _OLDEST_ON_SM100.items() if feature in needs)])
 
     def why_not_device(self, problem: Problem) -> str | None:
         if problem.device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":

@@ -22,7 +22,6 @@ class TiledBackend(Backend[Tiles]):
     features = frozenset(Feature)
     min_tokens: int  # below this, dense attention is as fast
     max_density: float  # above this, dense attention is as fast
-    oldest_triton: tuple[int, int]
 
     def __init__(self, int8: bool = False) -> None:
         self.int8 = int8
@@ -34,6 +33,10 @@ class TiledBackend(Backend[Tiles]):
     @abstractmethod
     def config(self, device: torch.device) -> TileConfig:
         """The kernel's tile sizes on this device."""
+
+    @abstractmethod
+    def oldest_triton(self, problem: Problem) -> tuple[int, int]:
+        """The first release of Triton that compiles the kernels for this problem."""
 
     def why_not_here(self, problem: Problem) -> str | None:
         if reason := self.why_not_device(problem):
@@ -51,7 +54,7 @@ class TiledBackend(Backend[Tiles]):
     def why_broken(self, problem: Problem) -> str | None:
         if reason := why_no_import("triton", "run `pip install triton` (on Windows, `triton-windows`)"):
             return reason
-        if reason := why_triton_is_too_old(self.oldest_triton):
+        if reason := why_triton_is_too_old(self.oldest_triton(problem)):
             return reason
         return why_trial_fails(self, replace(problem, needs=frozenset())) if problem.device.type == "cuda" else None
 

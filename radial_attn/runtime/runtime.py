@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from radial_attn.backends import why_no_gpu_kernel
 from radial_attn.backends.base import Feature, Problem
 from radial_attn.backends.machine import upload
 from radial_attn.errors import InputError, whole_number
@@ -18,6 +19,7 @@ from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.masks.adaptive import AdaptiveSelector
 from radial_attn.masks.calibration import Calibration
 from radial_attn.masks.radial import RadialMask
 from radial_attn.ops.attention import check_call
@@ -207,6 +209,9 @@ class Runtime:
         self._latest = routes
         if routes.no_gain and not self.settings.always_dense:
             self.warn(f"attention ran dense because {routes.no_gain}. Name a backend to run sparse all the same")
+            is_adaptive = isinstance(routes.selector, AdaptiveSelector)
+            if reason := why_no_gpu_kernel(problem.needing(Feature.ADAPTIVE, is_adaptive)):
+                self.warn(reason)
         return routes
 
     def start_call(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -223,3 +224,13 @@ def test_the_root_loads_the_package_beside_it_with_torch_alone_and_refuses_anoth
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.strip() == str(ROOT / "radial_attn" / "__init__.py"), done.stderr
     assert "another custom node has loaded a package named radial_attn" in done.stderr
+
+
+@pytest.mark.slow
+def test_python_beside_a_clone_named_like_the_package_gets_the_package(tmp_path):
+    (clone := tmp_path / "radial_attn").mkdir()
+    shutil.copy(ROOT / "__init__.py", clone)
+    shutil.copytree(ROOT / "radial_attn", clone / "radial_attn")
+    code = "import radial_attn; print(radial_attn.Runtime.__module__, radial_attn.__file__)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert done.stdout.strip() == f"radial_attn.runtime.runtime {clone / 'radial_attn' / '__init__.py'}", done.stderr

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from radial_attn import BackendError, BlockLayout, InputError, radial_layout, sparse_attention
-from radial_attn.backends import BACKENDS, Problem, choose_backend
+from radial_attn.backends import BACKENDS, Feature, Problem, choose_backend
 from radial_attn.backends.machine import why_no_import, why_trial_fails
 from radial_attn.ops.operators import sparse_attention_op
 from tests import oracle
@@ -78,13 +78,25 @@ def test_a_backend_whose_triton_is_too_old_is_passed_over_or_refused_with_that_r
     for module in ("hopper", "machine"):
         monkeypatch.setattr(f"radial_attn.backends.{module}.arch_of", lambda device: 90)
     monkeypatch.setattr("radial_attn.backends.tiled.why_trial_fails", lambda backend, problem: None)
-    problem, reason = Problem(torch.device("cuda", 0), torch.bfloat16, 128), r"needs Triton 3\.6 or later, not 3\.4\.0"
+    problem, reason = (
+        Problem(torch.device("cuda", 0), torch.bfloat16, 128),
+        r"needs Triton 3\.6 or later for this call, not 3\.4\.0",
+    )
     with pytest.warns(UserWarning, match=reason):
         assert choose_backend("auto", problem).name == "triton"
     with pytest.warns(UserWarning, match=f"portable kernel: it {reason}"):
         assert choose_backend("int8", problem).name == "int8"
     with pytest.raises(BackendError, match=reason):
         choose_backend("hopper", problem)
+
+
+@pytest.mark.parametrize(("arch", "is_refused"), [(89, False), (100, True), (120, False)])
+def test_adaptive_attention_needs_a_newer_triton_on_sm100(monkeypatch, arch, is_refused):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.6.0")
+    monkeypatch.setattr("radial_attn.backends.portable.arch_of", lambda device: arch)
+    problem = Problem(torch.device("cpu"), torch.float16, 128)
+    assert BACKENDS["triton"].why_broken(problem) is None
+    assert ("Triton 3.7" in str(BACKENDS["triton"].why_broken(problem.needing(Feature.ADAPTIVE)))) == is_refused
 
 
 @pytest.mark.gpu

@@ -210,3 +210,15 @@ def test_steps_sets_each_step_and_starts_a_new_report():
             assert timestep == timesteps[i]
             runtime.attention(q, q, q, layer=0, grid=TokenGrid(8, 128))
         assert (runtime.report().sparse_calls, runtime.report().calls) == counts
+
+
+@pytest.mark.filterwarnings("ignore:radial_attn")
+@pytest.mark.parametrize(
+    ("dtype", "cause"), [(torch.float32, "takes bfloat16 or float16"), (torch.bfloat16, "triton is not installed")]
+)
+def test_the_report_says_why_a_gpu_has_no_kernel(monkeypatch, dtype, cause):
+    monkeypatch.setattr("radial_attn.backends.machine.arch_of", lambda device: 89)
+    monkeypatch.setattr("radial_attn.backends.tiled.why_no_import", lambda name, fix: f"{name} is not installed; {fix}")
+    runtime = Runtime(quality="balanced")
+    runtime.routes(TokenGrid(21, 1560), torch.device("cuda", 0), dtype, 128, gradients=False, is_padded=False)
+    assert cause in runtime.report().notes[1]

@@ -57,7 +57,8 @@ def why_triton_is_too_old(oldest: tuple[int, int]) -> str | None:
     installed = import_module("triton").__version__
     if tuple(map(int, installed.split(".")[:2])) >= oldest:
         return None
-    return f"it needs Triton {oldest[0]}.{oldest[1]} or later for this call, not {installed}; upgrade torch, and Triton with it"
+    release = ".".join(map(str, oldest))
+    return f"it needs Triton {release} or later for this call, not {installed}; upgrade torch, and Triton with it"
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,6 @@
 """Each model that the node serves, as small as ComfyUI's class allows, with the sequence that its attention sees."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 FRAMES, ROWS, COLUMNS, TEXT = 12, 8, 16, 24
 FRAME = ROWS * COLUMNS
@@ -61,6 +61,7 @@ MINIMAX |= {"time_embed_dim": 32, "rope_inv_freq_len": 4}
 CASES = {
     "wan": wan("Wan", "t2v"),
     "wan-from-image": wan("Wan", "i2v", {"concat_latent_image": noise(*latent(16))}, in_dim=36),
+    "wan2.2-5b": replace(wan("Wan", "t2v", in_dim=48, out_dim=48), latents=[latent(48)]),
     "wan-reference": wan("Wan", "t2v", {"reference_latents": [PICTURE]}, {"leading_tokens": FRAME}, in_dim_ref_conv=16),
     "wan-phantom": wan("Wan", "t2v", {"time_dim_concat": noise(*latent(16, 2))}, {"text_tokens": 2 * FRAME}),
     "vace": wan("Wan VACE", "vace", layers=3, vace_layers=1, vace_in_dim=96),

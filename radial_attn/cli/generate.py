@@ -168,7 +168,7 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
 
 def _print_video(video: "generation.GeneratedVideo") -> None:
     frames, height, width, _ = video.frames.shape
-    with_sound = "" if video.sound is None else " with sound"
+    with_sound = "" if video.sound is None or video.path.suffix.lower() == ".gif" else " with sound"
     typer.echo(
         f"{video.report}\n"
         f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames{with_sound}, seed {video.seed}\n"

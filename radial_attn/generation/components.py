@@ -32,16 +32,18 @@ def load_components(
     given |= loaded or {}
     needed = {name: dtypes.get(name, dtypes["default"]) for name in checkpoint.components if name not in given}
     variants = {name: fetch_component(checkpoint, name, dtype) for name, dtype in needed.items()}
+    # `from_pretrained` would print the whole of each model that it is given from such a folder.
+    by_hand = is_modular(kind) or any(checkpoint.index[name][0] == "ltx2" for name in needed)
     for name, dtype in needed.items():
         if _model_class(checkpoint, name) is not None:
             given[name] = _load(checkpoint, name, dtype, variants[name])
-        elif checkpoint.index[name][0] in _LIBRARIES and (name.startswith("tokenizer") or is_modular(kind)):
+        elif checkpoint.index[name][0] in _LIBRARIES and (name.startswith("tokenizer") or by_hand):
             given[name] = _load_without_weights(checkpoint, name)
     with _refusing(checkpoint, "scheduler or processor"):
         if is_modular(kind):
             return assemble(kind, checkpoint.index, given)
-        taken = inspect.signature(kind).parameters
-        return kind.from_pretrained(checkpoint.folder, **{name: given[name] for name in given.keys() & taken})
+        given = {name: given[name] for name in given.keys() & inspect.signature(kind).parameters}
+        return kind(**given) if by_hand else kind.from_pretrained(checkpoint.folder, **given)
 
 
 def load_model(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
@@ -91,6 +93,7 @@ def _refusing(checkpoint: Checkpoint, part: str) -> Iterator[None]:
             # Newer releases of diffusers prefer `dtype`, which older ones would ignore.
             warnings.filterwarnings("ignore", message=".*torch_dtype", category=FutureWarning)
             warnings.filterwarnings("ignore", message=".*weight_norm", category=FutureWarning)  # in sound models
+            warnings.filterwarnings("ignore", message=".*Importing `", category=FutureWarning)  # by the index's names
             yield
     except Exception as error:  # a missing or damaged file surfaces in many classes, from three libraries
         if explain(error):

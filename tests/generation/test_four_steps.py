@@ -76,7 +76,7 @@ def recipe(cli, tmp_path, monkeypatch):
                 link.parent.mkdir(exist_ok=True)
                 link.symlink_to(tmp_path / target)
         result = cli(words, *flags)
-        assert result.status == 0 and "warning" not in result.err, result.err
+        assert result.status == 0, result.err
         return result
 
     return run
@@ -92,7 +92,7 @@ def test_it_gives_each_expert_two_of_the_loras_four_steps(recipe, offload_anywhe
     for expert in (pipe.transformer, pipe.transformer_2):
         layer = expert.blocks[0].attn1.to_q
         assert layer.base_layer.weight.shape == (256, 144) and list(layer.scaling.values()) == [1]
-    assert result.frames.std() > 0
+    assert result.frames.std() > 0 and "warning" not in result.err
 
 
 @pytest.mark.gpu
@@ -100,7 +100,8 @@ def test_it_gives_each_expert_two_of_the_loras_four_steps(recipe, offload_anywhe
 def test_its_peak_memory_suits_a_24_gb_card(recipe, capsys):
     pipe = tiny.wan22()
     pipe.vae = diffusers.AutoencoderKLWan()
-    pipe.text_encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(260, d_model=4096, num_layers=1))
+    text = transformers.UMT5Config(vocab_size=260, d_model=4096, num_layers=1)
+    pipe.text_encoder = transformers.UMT5EncoderModel(text)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))

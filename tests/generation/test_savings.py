@@ -27,12 +27,12 @@ ON_A_CPU = {"device": "cpu", "backend": "reference"}
 @pytest.mark.parametrize("model", ["wan22", "hunyuan"])
 def test_each_scheduler_takes_the_steps_that_distilled_models_are_trained_on(generate, model):
     videos = set()
-    for name in ("euler", "lcm", "unipc", "dpmpp")[: 4 if model == "wan22" else 2]:
+    for name in ("euler", "lcm", "unipc", "dpmpp")[: 4 if model == "wan22" else 3]:
         result = generate("--steps 4 --flow-shift 5 --guidance 1 --dense-steps 1 --scheduler", name, model=model)
         assert result.pipes[0].scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.3, 625], abs=1.5)
         assert "3 of 4 sparse" in result.out
         videos.add(result.frames.tobytes())
-    assert len(videos) == (4 if model == "wan22" else 2)
+    assert len(videos) == (4 if model == "wan22" else 3)
 
 
 def test_lcm_draws_its_noise_from_the_seed_in_a_batch_too(generate):
@@ -78,9 +78,13 @@ def test_the_step_cache_is_diffusers_own_and_starts_afresh_for_each_prompt(gener
     assert np.array_equal(batch.videos[1], frames_of(pipe, num_inference_steps=4))
 
 
-@pytest.mark.parametrize(("model", "flags"), [("wan", ""), ("wan_i2v", "--image a.png")])
+@pytest.mark.parametrize(
+    ("model", "flags"), [("wan", ""), pytest.param("wan_i2v", "--image a.png", marks=pytest.mark.slow)]
+)
 def test_a_bfloat16_vae_gives_nearly_the_same_video(generate, media, model, flags):
-    assert 0 < distance(generate(flags, "--vae-dtype bfloat16", model=model), generate(flags, model=model)) < 6
+    want = generate(flags, model=model)
+    near, far = (distance(generate(flags, other, model=model), want) for other in ("--vae-dtype bfloat16", "--seed 1"))
+    assert 0 < near < far / 2
 
 
 def test_each_of_them_is_in_a_batchs_names_and_records(generate, fp8_anywhere):

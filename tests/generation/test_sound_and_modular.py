@@ -59,9 +59,10 @@ def test_the_picture_and_the_sound_are_the_stock_pipelines(cli, stand_in, name):
 @pytest.mark.parametrize(
     ("name", "flags", "forwards"), [("ltx2", "", 2), ("ltx2.3", "", 3), ("ltx2.3", "--guidance 1", 1)]
 )
-def test_ltx2_runs_no_forward_for_nothing(run, name, flags, forwards):
+def test_ltx2_runs_no_forward_for_nothing(run, caplog, name, flags, forwards):
     result = run(name, flags)
     assert f"of {3 * 2 * forwards} calls" in result.out and "9 frames with sound" in result.out
+    assert "warning" not in result.err and "non-standard module" not in caplog.text
 
 
 def test_ltx2_decodes_a_size_whose_last_tile_would_be_one_latent(run):

@@ -12,7 +12,7 @@ from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.kernels.configs import TileConfig, portable_config
 
 # Older releases of Triton crash as they compile these for the matrix units of data-centre Blackwell.
-_OLDEST_ON_SM100 = {Feature.GRADIENTS: (3, 5), Feature.ADAPTIVE: (3, 7)}
+_OLDEST_ON_SM100 = {Feature.GRADIENTS: (3, 5), Feature.ADAPTIVE: (3, 6)}
 
 
 class Portable(TiledBackend):

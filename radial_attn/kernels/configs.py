@@ -29,8 +29,9 @@ class TileConfig(NamedTuple):
 SM90 = TileConfig(64, forward=(128, 128), dq=(128, 128), dkv=(128, 64), warps=4, stages=3, tma=True)
 
 _SM80 = TileConfig(32, forward=(128, 64), dq=(64, 64), dkv=(64, 64), warps=8, stages=2, tma=False)
-# By the first compute capability that an entry serves. Only sm90's has been tuned; the others are chosen to fit.
-PORTABLE = {0: _SM80, 90: _SM80._replace(warps=4, tma=True), 110: _SM80._replace(tma=True)}
+# By the first compute capability that an entry serves. Only sm90's has been tuned; the others are chosen to fit
+# without spilling.
+PORTABLE = {0: _SM80, 90: _SM80._replace(warps=4, tma=True), 100: _SM80._replace(tma=True)}
 
 
 def portable_config(arch: int) -> TileConfig:

@@ -84,6 +84,7 @@ def build(spec):
 
     with (
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
+        mock.patch("radial_attn.ops.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.far_field.arch_of", lambda device: arch),
     ):
         return compile_launches(arch, launch)
@@ -100,6 +101,7 @@ def unused_barriers(ir):
 def usage(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
     return {
+        "name": kernel.name,
         "shared": kernel.metadata.shared,
         "registers": int(registers),
         "stack": int(stack),

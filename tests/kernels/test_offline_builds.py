@@ -36,6 +36,7 @@ def test_every_portable_kernel_fits(arch):
     variants += "bfloat16:128:128:quality", "bfloat16:128:128:adaptive"
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
+        assert arch != 100 or kernel["name"] != "attention_kernel" or not kernel["stack"], spec
 
 
 @pytest.mark.slow

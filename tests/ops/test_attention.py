@@ -92,11 +92,11 @@ def test_a_backend_whose_triton_is_too_old_is_passed_over_or_refused_with_that_r
 
 @pytest.mark.parametrize(("arch", "is_refused"), [(89, False), (100, True), (120, False)])
 def test_adaptive_attention_needs_a_newer_triton_on_sm100(monkeypatch, arch, is_refused):
-    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.6.0")
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.5.1")
     monkeypatch.setattr("radial_attn.backends.portable.arch_of", lambda device: arch)
     problem = Problem(torch.device("cpu"), torch.float16, 128)
     assert BACKENDS["triton"].why_broken(problem) is None
-    assert ("Triton 3.7" in str(BACKENDS["triton"].why_broken(problem.needing(Feature.ADAPTIVE)))) == is_refused
+    assert ("Triton 3.6" in str(BACKENDS["triton"].why_broken(problem.needing(Feature.ADAPTIVE)))) == is_refused
 
 
 @pytest.mark.gpu

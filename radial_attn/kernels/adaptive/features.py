@@ -178,8 +178,10 @@ def _project(
     tl.store(features + (first + place[:, None]) * _RANK + index, result.to(tl.float16))
 
 
-def project(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Start on one item's `[tokens, heads, dim]`, of which an int32 `length` of keys is valid.
+def project(
+    q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Start on one item's `[tokens, heads, dim]`, of which an int32 `length` of keys is valid. `arch` is like 89.
 
     Returns:
         The features, `[2, heads, places, rank]` by the token's place in the video; two copies of the first orders,
@@ -192,8 +194,9 @@ def project(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> tuple[
     maps = q.new_empty((2, heads, padded_dim + 2, method.RANK), dtype=torch.float32)
     q_moments = maps.new_empty((heads, 2, padded_dim))
     pads_queries = int(q_tokens == kv_tokens)
+    stages = 1 if 100 <= arch < 120 else 2  # Triton 3.6 crashes as it pipelines this kernel for sm100
     _fit[(heads,)](
-        *inputs, length, counts, maps, q_moments, kv_tokens, pads_queries, *sizes, *last, num_warps=8, num_stages=2
+        *inputs, length, counts, maps, q_moments, kv_tokens, pads_queries, *sizes, *last, num_warps=8, num_stages=stages
     )
     features = q.new_empty((2, heads, places, method.RANK), dtype=torch.float16)
     orders = counts.new_empty((2, 2, heads, places))

@@ -196,9 +196,9 @@ def _split_blocks(
             tl.store(means + part * PADDED_DIM, tl.sum(finite_or_zero(queries), 0) * (1.0 / PART))
 
 
-def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes) -> Ordering:
+def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int) -> Ordering:
     """The arguments are those of `project`."""
-    features, orders, q_moments, counts = project(q, k, length, sizes)
+    features, orders, q_moments, counts = project(q, k, length, sizes, arch)
     (_, _, heads, places), leading, most_blocks = orders.shape, sizes.leading, max(sizes.q_blocks, sizes.k_blocks)
     order, spare, scratch = orders[0], orders[1], orders.new_empty((2, heads, places), dtype=torch.int8)
     nodes = 1

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.backends.base import Backend, Feature, Problem
+from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive.method import BLOCK, PART, POOL_TILE, RUN, SLOPE_PIECES
 from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, clamp_lengths, tile_width
@@ -118,7 +119,7 @@ def _by_kernels(
     pools, runs = rule.pools(kv_tokens), ceil_div(kv_tokens, RUN * POOL_TILE) * POOL_TILE
     width = backend.tile_width(problem_of(q))
     own_q, own_k, own_v = q[item], k[item], v[item]
-    ordering = tree.find_orders(own_q, own_k, length, rule.sizes(q_tokens, kv_tokens))
+    ordering = tree.find_orders(own_q, own_k, length, rule.sizes(q_tokens, kv_tokens), arch_of(q.device))
     counts = ordering.counts
 
     def arranged(some: slice) -> Arrangement:

@@ -9,6 +9,7 @@ import inspect
 import io
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import diffusers
@@ -96,11 +97,7 @@ def _minimax_h3():
 
 
 def _ltx2(repository, switches, **more):
-    def stand_in():
-        pipe = tiny_newer.ltx2(later=bool(switches))
-        pipe.vae = type(pipe.vae).from_config(pipe.vae.config, decoder_block_out_channels=(8, 16, 32))
-        return pipe
-
+    stand_in = partial(tiny_newer.ltx2, later=bool(switches))
     text = {"text_encoder": "Gemma3ForConditionalGeneration", "tokenizer": "GemmaTokenizerFast"}
     index = _index(
         "LTX2Pipeline", "LTX2VideoTransformer3DModel", "AutoencoderKLLTX2Video", _EULER, text,

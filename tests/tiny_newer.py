@@ -43,7 +43,7 @@ def ltx2(later=False, pipeline="LTX2Pipeline", **config):
     return getattr(diffusers, pipeline)(
         transformer=ltx2_transformer(later, **config),
         vae=diffusers.AutoencoderKLLTX2Video(
-            latent_channels=8, block_out_channels=(8,) * 4, decoder_block_out_channels=(4, 8, 16),
+            latent_channels=8, block_out_channels=(8,) * 4, decoder_block_out_channels=(8, 16, 32),
             layers_per_block=(1,) * 5, decoder_layers_per_block=(1,) * 4,
             spatial_compression_ratio=32, temporal_compression_ratio=8,
         ),

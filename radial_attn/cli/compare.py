@@ -14,7 +14,7 @@ from radial_attn.errors import InputError
 if TYPE_CHECKING:
     from radial_attn.benchmark import Similarity
 
-_NOT_IN_COMPARE = ("prompt_file", "measure", "query", "use_sequence_parallel", "ulysses_degree")
+_NOT_IN_COMPARE = ("prompt_file", "measure", "query", "ring_degree", "use_sequence_parallel", "ulysses_degree")
 _COMPARE_FLAGS = {
     heading: {name: kind for name, kind in flags.items() if name not in _NOT_IN_COMPARE}
     for heading, flags in FLAGS.items()

@@ -9,7 +9,7 @@ import typer
 from radial_attn.cli.bench import RUN, sized_preset
 from radial_attn.cli.console import say, table
 from radial_attn.cli.flags import DEVICE, Flags, flag, with_flags
-from radial_attn.cli.generate import DEFAULTS, FLAGS, _count_or_fraction
+from radial_attn.cli.generate import DEFAULTS, FLAGS, parsed_steps
 from radial_attn.errors import InputError
 from radial_attn.generation.options import Dtype
 from radial_attn.io.files import check_writable, write_json
@@ -59,7 +59,7 @@ def estimate(
 
     if model is None:
         raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
-    preset, settings = sized_preset(model, size, steps, guidance), _named_settings(flags)
+    preset, settings = sized_preset(model, size, steps, guidance), _named_settings(parsed_steps(flags))
     if json_file is not None:
         check_writable(json_file)
     work, device = Workload.of(preset), default_device()
@@ -106,10 +106,6 @@ def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:
     from radial_attn.generation.job import attention_settings
     from radial_attn.runtime.quality import LEVELS
 
-    flags |= {
-        name: _count_or_fraction(f"--{name.replace('_', '-')}", flags[name])
-        for name in ("dense_steps", "dense_last_steps")
-    }
     given = {name: value for name, value in flags.items() if value is not None}
     if given.keys() & {"quality", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:
         return {given.get("pattern") or given.get("quality") or "radial": attention_settings(given)}

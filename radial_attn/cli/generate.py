@@ -122,6 +122,7 @@ FLAGS: dict[str, Flags] = {
     "Device and memory": {
         **DEVICE,
         "offload": flag(Offload, "Keep weights in main memory. Each choice saves more GPU memory than the last."),
+        "ring_degree": flag(int | None, "Under torchrun, cut the video into this many segments for ring attention."),
         "use_sage_attention": flag(bool, "", "--use_sage_attention", hidden=True),
         "use_model_offload": flag(bool, "", "--use_model_offload", hidden=True),
         "use_sequence_parallel": flag(bool, "", "--use_sequence_parallel", hidden=True),
@@ -189,9 +190,13 @@ def parsed(flags: dict[str, Any]) -> dict[str, Any]:
         options["offload"] = Offload.model
     if options.get("query") is not None:
         options["query"] = parse_pixel(options["query"])
-    for name in ("dense_steps", "dense_last_steps"):
-        options[name] = _count_or_fraction(f"--{name.replace('_', '-')}", options[name])
-    return options
+    return parsed_steps(options)
+
+
+def parsed_steps(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags, with a number for each one that takes a count or a fraction of the steps."""
+    names = "dense_steps", "dense_last_steps"
+    return flags | {name: _count_or_fraction(f"--{name.replace('_', '-')}", flags[name]) for name in names}
 
 
 def _count_or_fraction(name: str, text: str | None) -> int | float | None:

@@ -185,7 +185,7 @@ class _Loaded:
         pipe = load_pipeline(job)
         pipe.set_progress_bar_config(desc="Denoising", unit="step", disable=not ranks.leads)
         handle = apply(pipe, **{**vars(job.settings), "pattern": watch or job.settings.pattern})
-        return cls(job, ranks, pipe, parallelize(pipe) if ranks.count > 1 else handle)
+        return cls(job, ranks, pipe, parallelize(pipe, ring_degree=job.ring_degree) if ranks.count > 1 else handle)
 
     def make(self, prompt: str, seed: int, path: Path, started: float) -> GeneratedVideo | None:
         job, loading = self.job, time.perf_counter() - started

@@ -32,7 +32,9 @@ from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Settings
+from radial_attn.runtime.ring_routes import check_ring_settings
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Job:
     fps: float
     tile_vae: bool | None
     savings: Savings
+    ring_degree: int
 
     def summary(self) -> str:
         place = self.placement
@@ -121,6 +124,8 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     preset = checkpoint.preset
     block_size = {**preset.settings, **options.settings}.get("block_size", settings.block_size)
     settings = replace(settings.filled_from(preset.settings), block_size=block_size)
+    if check_ring_degree(options.ring_degree, ranks.count) > 1:
+        check_ring_settings(settings)
     if ranks.count > 1:
         shard_plan_of(checkpoint.family)
         if settings.calibration or options.save_calibration:
@@ -175,6 +180,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
         fps,
         options.tile_vae,
         savings,
+        options.ring_degree,
     )
 
 

@@ -81,6 +81,7 @@ class Options:
     vae_dtype: Dtype | None = None
     fp8_linears: bool = False
     step_cache: float | None = None
+    ring_degree: int = 1
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -92,7 +93,7 @@ class Options:
         return cls(**{name: converted(name, given[name]) for name in given.keys() & own}, settings=settings)
 
     def __post_init__(self) -> None:
-        check_numbers(self, whole_number, "height", "width", "frames", "steps")
+        check_numbers(self, whole_number, "height", "width", "frames", "steps", "ring_degree")
         check_numbers(self, positive_number, "fps", "guidance", "guidance_2", "true_cfg", "flow_shift", "strength")
         check_numbers(self, positive_number, "step_cache")
         check_numbers(self, partial(whole_number, minimum=0), "seed")

@@ -23,7 +23,10 @@ from radial_attn.parallel.ulysses import Shards, deal
 def check_ring_degree(degree: int, ranks: int) -> int:
     degree = whole_number("ring_degree", degree)
     if ranks % degree:
-        raise InputError(f"ring_degree={degree} does not divide the {ranks} processes; choose a degree that does")
+        raise InputError(
+            f"a ring degree of {degree} does not divide the number of processes, which is {ranks}; choose one that "
+            "does, or start more with torchrun --nproc-per-node"
+        )
     return degree
 
 

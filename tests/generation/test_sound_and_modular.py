@@ -109,7 +109,6 @@ def test_kandinskys_image_model_needs_its_picture(run, media, copy_of):
 
 
 def test_ltx2_starts_from_a_picture(run, media):
-    pytest.importorskip("av")
     assert distance(*(run("ltx2", f"--guidance 1 --image {name}.png") for name in "ab")) > 0
 
 

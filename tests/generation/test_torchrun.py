@@ -54,6 +54,13 @@ def test_two_processes_write_one_video_like_that_of_one_process(generate, saved)
 def test_a_failing_rank_ends_the_job(cli, saved):
     Path("failing.py").write_text(FAILING_RANK)
     Path("prompts.txt").write_text("cat\ndog\nbird\n")
-    done = torchrun("failing.py", saved("wan"), "--prompt-file prompts.txt")
+    done = torchrun("failing.py", saved("wan"), "--prompt-file prompts.txt --ring-degree 2")
     assert done.returncode != 0 and "error: the machine ran out of memory" in done.stderr
     assert [path.name[:3] for path in Path("videos").iterdir()] == ["cat", "cat"]
+
+
+def test_a_ring_that_cannot_run_is_refused_before_the_weights_load(generate, monkeypatch):
+    generate("--ring-degree 2").assert_refused("does not divide the number of processes, which is 1")
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    generate("--ring-degree 2 --quality fast").assert_refused("does not run under ring attention")

@@ -122,7 +122,7 @@ def a_pipeline_and_refusals():
     pipe = tiny.wan22()
     radial_attn.apply(pipe, **{**SPARSE, "dense_steps": 1})
     want = generate(pipe)
-    with pytest.raises(InputError, match="does not divide the 2 processes"):
+    with pytest.raises(InputError, match="does not divide the number of processes, which is 2"):
         radial_attn.parallelize(pipe, ring_degree=3)
     handle = radial_attn.parallelize(pipe, ring_degree=2)
     for setting in ({"far_field": True}, {"min_recall": 0.9}, {"measure": True}, {"pattern": "adaptive"}):

@@ -16,7 +16,18 @@ from radial_attn.families import FAMILIES
 from radial_attn.families.refusals import REFUSALS
 from tests import tiny
 from tests.adapters import test_families, test_newer_families
-from tests.adapters.oracle import FRAME, FRAMES, SPARSE, assert_same, distance, forward, generate, layout, masked
+from tests.adapters.oracle import (
+    FRAME,
+    FRAMES,
+    SPARSE,
+    assert_same,
+    distance,
+    forward,
+    generate,
+    layout,
+    masked,
+    untimed,
+)
 from tests.adapters.test_adaptive import ADAPTIVE, adapted
 from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
 from tests.tiny import WIDTH
@@ -223,7 +234,7 @@ def test_a_pipeline_with_no_family_runs_as_it_does_with_one(request, settings):
     request.getfixturevalue("no_families")
     with radial_attn.apply(pipe, **settings) as searched:
         assert torch.equal(generate(pipe, steps=3, guidance_scale=1.0), want)
-    assert str(searched.report()).splitlines()[1:-1] == str(known.report()).splitlines()[1:]
+    assert untimed(searched).splitlines()[1:-1] == untimed(known).splitlines()[1:]
 
 
 def test_packed_latents_are_refused_because_they_may_hold_conditioning(no_families):

@@ -38,7 +38,7 @@ def test_it_shows_and_scores_the_two_videos_that_generate_makes(compare, generat
     assert record["ssim"] == pytest.approx(np.mean(record["ssim_by_frame"]))
     assert (record["version"], record["seed"], record["attention"]["far_field"]) == (1, 3, True)
     assert record["denoising_seconds"].keys() == {"dense", "radial"} and len(record["report"]["recall"]["mean"]) == 2
-    assert f"PSNR {record['psnr']:.1f} dB" in result.out and "head 1" in result.out
+    assert f"PSNR {record['psnr']:.1f} dB" in result.out and "blocks.1.attn1  0." in result.out
 
 
 def test_several_settings_share_one_dense_run_and_its_floor(compare, generate):

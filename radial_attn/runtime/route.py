@@ -25,8 +25,8 @@ from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import refined_attention, sparse_attention
 from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall
+from radial_attn.runtime.attention_clock import Span, timed
 from radial_attn.runtime.settings import Settings
-from radial_attn.runtime.stopwatch import Span, timed
 
 DenseAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 STOCK_BACKEND = "stock"  # in a report, the host's own attention

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from radial_attn.masks.base import Selector
+from radial_attn.runtime.attention_clock import AttentionClock
 from radial_attn.runtime.layer_errors import LayerErrors
 from radial_attn.runtime.meter import Meter, Reading, read_recalls
 from radial_attn.runtime.report import Report
 from radial_attn.runtime.route import CallRecord, Route, Routes
 from radial_attn.runtime.settings import Settings
-from radial_attn.runtime.stopwatch import Stopwatch
 
 _NEARLY_DENSE = 0.9
 _NEAR_TARGET = 0.8  # the least share of a density target that passes without a note
@@ -41,12 +41,12 @@ class Tally:
         self._device_sums: Tensor | None = None
         self._is_fixed = True
         self._errors: dict[str, list[float]] = {}
-        self._stopwatch = Stopwatch()
+        self._clock = AttentionClock()
 
     def report(self) -> Report:
         report, (densities, kept) = self._report, (0, 0) if self._device_sums is None else self._device_sums.tolist()
         mean = (self._density_sum + densities) / report.sparse_calls if report.sparse_calls else 1.0
-        errors, (attention, run) = self._errors.values(), self._stopwatch.read()
+        errors, (attention, run) = self._errors.values(), self._clock.read()
         return replace(
             report,
             density=report.density if self._is_fixed else mean,
@@ -79,7 +79,7 @@ class Tally:
         unread = iter(read_recalls([recall for call in calls for recall in call.record.recalls], selector))
         sparse: list[tuple[FinishedCall, float]] = []
         for call in calls:
-            self._stopwatch.add(call.record.spans)
+            self._clock.add(call.record.spans)
             planned = selector.planned_choice(call.layer, step, total) if call.route.is_sparse else None
             density = self._measured(routes, call, [next(unread) for _ in call.record.recalls], planned, step)
             sparse += [(call, density)] if call.route.is_sparse else []

@@ -33,7 +33,9 @@ def test_the_portable_kernel_fits_the_smallest_gpu():
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_portable_kernel_fits(arch):
     variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
-    variants += "bfloat16:128:128:quality", "bfloat16:128:128:adaptive"
+    variants += ("bfloat16:128:128:quality",)
+    if arch not in (80, 89):  # for those, adaptive attention's many kernels are the same as for sm86
+        variants += ("bfloat16:128:128:adaptive",)
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
         assert arch != 100 or kernel["name"] != "attention_kernel" or not kernel["stack"], spec

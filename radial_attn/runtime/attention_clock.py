@@ -45,7 +45,7 @@ def _now(device: torch.device) -> Any:
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 
-class Stopwatch:
+class AttentionClock:
     """Adds up the spans of a run."""
 
     def __init__(self) -> None:

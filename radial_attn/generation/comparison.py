@@ -81,7 +81,7 @@ def compare(
         >>> size = {"height": 64, "width": 64, "frames": 33, "steps": 4}
         >>> result = compare("a red ball", backend="reference", also=[{"quality": "fast"}], **size)
         >>> [trial.name for trial in result.trials]
-        ['backend reference', 'quality fast']
+        ['radial, backend reference', 'quality fast']
     """
     ranks, given = Ranks.from_environment(), Options.of(**{**options, "measure": True})
     true_or_false("floor", floor)
@@ -141,7 +141,7 @@ def _name(settings: Mapping[str, Any]) -> str:
     usual = {**vars(Settings()), "pattern": "radial"}
     changed = {name: value for name, value in settings.items() if name not in _SHARED and value != usual[name]}
     words = (name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items())
-    return ", ".join(words) or "radial"
+    return ", ".join(words if changed.keys() & {"pattern", "quality"} else ["radial", *words])
 
 
 @dataclass(frozen=True)

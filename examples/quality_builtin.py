@@ -26,7 +26,8 @@ ROWS: dict[str, dict[str, Any]] = {
     "both": {"min_recall": 0.9, "far_field": True},
     "calibrated": {"min_recall": 0.9, "measure": True},
     "adaptive-0.2": {"pattern": "adaptive", "density": 0.2},
-    **{level: {"quality": level} for level in ("fast", "balanced", "best")},
+    # On a CPU, `auto` would run the levels' highest densities dense.
+    **{level: {"quality": level, "backend": "reference"} for level in ("fast", "balanced", "best")},
 }
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from radial_attn.masks.radial_rule import RadialPattern, radial_layout
     from radial_attn.ops.adaptive.attention import adaptive_attention
     from radial_attn.ops.attention import sparse_attention
+    from radial_attn.ops.packed import packed_attention
     from radial_attn.runtime import Runtime
     from radial_attn.training import finetune
 
@@ -33,6 +34,7 @@ __all__ = [
     "compare",
     "finetune",
     "generate",
+    "packed_attention",
     "parallelize",
     "radial_layout",
     "sparse_attention",
@@ -47,6 +49,7 @@ _HOMES = {
     "masks.radial_rule": ("RadialPattern", "radial_layout"),
     "ops.adaptive.attention": ("adaptive_attention",),
     "ops.attention": ("sparse_attention",),
+    "ops.packed": ("packed_attention",),
     "runtime": ("Runtime",),
     "training": ("finetune",),
 }

@@ -16,9 +16,12 @@ class TokenGrid:
         text_first: Those tokens come before the video, and not after it.
         leading_tokens: More such tokens at the very start, for a sequence that has them at both ends.
         columns: The number of tokens in a row of a frame, if it is known. The radial mask does not need it.
+        query_frames: Only this many of the newest frames, and any tokens after them, have queries. The other keys come
+            from a cache.
+        causal: The tokens in a causal chunk, as in `sparse_attention`. Chunks count from the sequence's first token.
 
     Raises:
-        InputError: A count is not a whole number, or `columns` does not divide a frame.
+        InputError: A count is not a whole number, `columns` does not divide a frame, or the fields contradict.
 
     Example:
         >>> grid = TokenGrid(21, 30 * 52, text_tokens=256, columns=52)
@@ -32,6 +35,8 @@ class TokenGrid:
     text_first: bool = False
     leading_tokens: int = 0
     columns: int | None = field(default=None, compare=False)
+    query_frames: int | None = None
+    causal: int | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("frames", 1), ("tokens_per_frame", 1), ("text_tokens", 0), ("leading_tokens", 0)):
@@ -40,6 +45,12 @@ class TokenGrid:
             raise InputError(
                 f"{self.tokens_per_frame} tokens do not make whole rows of {self.columns}; correct columns"
             )
+        if self.query_frames is not None:
+            vars(self)["query_frames"] = check_query_frames(self.query_frames, self.frames)
+        if self.causal is not None:
+            vars(self)["causal"] = whole_number("causal", self.causal)
+            if self.video_end < self.tokens:
+                raise InputError("causal chunks would hide the text from the video; put it first, with text_first")
 
     @property
     def rows(self) -> int | None:
@@ -65,6 +76,24 @@ class TokenGrid:
     def tokens(self) -> int:
         """The length of the whole sequence."""
         return self.leading_tokens + self.video_tokens + self.text_tokens
+
+    @property
+    def query_tokens(self) -> int:
+        """The number of queries, which belong to the last tokens of the sequence."""
+        if self.query_frames is None:
+            return self.tokens
+        return self.query_frames * self.tokens_per_frame + self.tokens - self.video_end
+
+
+def check_query_frames(query_frames: int, frames: int) -> int:
+    if whole_number("query_frames", query_frames) > frames:
+        raise InputError(f"query_frames={query_frames} is more than the {frames} frames; count the new ones in frames")
+    return int(query_frames)
+
+
+def hides_keys(tokens: int, kv_tokens: int, causal: int | None) -> bool:
+    """Whether chunks of `causal` tokens hide any key, which they do unless all queries lie in the last one."""
+    return causal is not None and (kv_tokens - tokens) // causal < (kv_tokens - 1) // causal
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -5,13 +5,18 @@ import math
 import numpy as np
 import torch
 
+from radial_attn import BlockLayout
 
-def attention(q, k, v, layout, kv_lengths=None, scale=None, dtype=torch.float64):
+
+def attention(q, k, v, layout, kv_lengths=None, scale=None, dtype=torch.float64, causal=None):
     """Dense masked attention in `dtype`, with the token mask spelled out. Returns the output and the log-sum-exp."""
     group = q.shape[2] // k.shape[2]
     q, k, v = (t.to(dtype).transpose(1, 2) for t in (q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)))
     kept = layout.to_dense().repeat_interleave(layout.q_block, -2).repeat_interleave(layout.kv_block, -1)
     kept = kept[..., : q.shape[2], : k.shape[2]].to(q.device)
+    if causal:
+        place = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)
+        kept = kept & (torch.arange(k.shape[2], device=q.device) // causal <= place[:, None] // causal)
     if kv_lengths is not None:
         valid = torch.arange(k.shape[2], device=q.device) < kv_lengths[:, None, None]
         kept = kept & valid[:, :, None]
@@ -21,6 +26,18 @@ def attention(q, k, v, layout, kv_lengths=None, scale=None, dtype=torch.float64)
     scores = scores.masked_fill(~seen, 0)
     out = (scores.softmax(-1) * seen) @ v
     return out.transpose(1, 2), scores.logsumexp(-1).masked_fill(~seen[..., 0], -math.inf)
+
+
+def packed(q, k, v, cu_q, cu_k, layouts=None, **options):
+    """`attention` on one sequence after another, with zeros for the padding."""
+    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[1::-1], -math.inf)
+    for i, layout in enumerate(layouts or [None] * (len(cu_q) - 1)):
+        queries, keys = slice(*cu_q[i : i + 2]), slice(*cu_k[i : i + 2])
+        if len(q[queries]) and len(k[keys]):
+            layout = layout or BlockLayout.full(len(q[queries]), kv_tokens=len(k[keys]))
+            own = attention(q[None, queries], k[None, keys], v[None, keys], layout, dtype=q.dtype, **options)
+            out[queries], lse[:, queries] = own[0][0], own[1][0]
+    return out, lse
 
 
 def band_width(frame_tokens, distance, pattern, block):
@@ -35,28 +52,34 @@ def band_width(frame_tokens, distance, pattern, block):
     return int(np.float32(max(base * pattern.decay_factor, block)))
 
 
-def block_mask(frames, frame_tokens, text, pattern, block, text_first=False):
-    """The rule of docs/mask.md, token by token."""
+def block_mask(frames, frame_tokens, text, pattern, block, text_first=False, cached=0):
+    """The rule of docs/mask.md, token by token. The first `cached` frames have no queries."""
     side = math.ceil((frames * frame_tokens + text) / block)
-    mask = np.zeros((side, side), dtype=bool)
+    first_query = text * text_first + cached * frame_tokens if cached else 0
+    mask = np.zeros((math.ceil((frames * frame_tokens + text - first_query) / block), side), dtype=bool)
     position = np.arange(frame_tokens)
     blocks = [(text * text_first + frame * frame_tokens + position) // block for frame in range(frames)]
-    for i in range(frames):
+    for i in range(cached, frames):
+        rows = (text * text_first + i * frame_tokens + position - first_query) // block
         for j in range(frames):
             if i == j or (j == 0 and pattern.sink):
-                mask[np.ix_(np.unique(blocks[i]), np.unique(blocks[j]))] = True
+                mask[np.ix_(np.unique(rows), np.unique(blocks[j]))] = True
             width = band_width(frame_tokens, abs(i - j), pattern, block)
             if width is None:
                 continue
-            mask[blocks[i], blocks[j]] = True
+            mask[rows, blocks[j]] = True
             band = np.abs(position[:, None] - position) <= width
-            for row in np.unique(blocks[i]):
-                per_key = band[blocks[i] == row].sum(0)
+            for row in np.unique(rows):
+                per_key = band[rows == row].sum(0)
                 used = np.bincount(blocks[j], per_key > 0, side)
                 heavy = np.bincount(blocks[j], per_key > block / 3, side)
                 mask[row] |= 5 * heavy > 3 * used
     text_blocks = slice(math.ceil(text / block)) if text_first else slice(frames * frame_tokens // block, None)
-    mask[text_blocks] = mask[:, text_blocks] = True
+    mask[:, text_blocks] = True
+    if not cached:
+        mask[text_blocks] = True
+    elif text and not text_first:
+        mask[(frames * frame_tokens - first_query) // block :] = True
     return torch.from_numpy(mask)
 
 

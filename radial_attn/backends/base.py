@@ -11,6 +11,7 @@ from torch import Tensor
 
 from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.layout.varlen import VarlenLayout
 
 Plan = TypeVar("Plan")
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -26,6 +27,8 @@ class Feature(Enum):
     HEAD_CHOICE = "it does not take min_recall"
     DEVICE_LAYOUT = "it does not take a DeviceLayout"
     ADAPTIVE = "it does not take the adaptive pattern"
+    CAUSAL = "it does not take a causal mask"
+    PACKED = "it does not take packed sequences"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,30 @@ class Outcome(NamedTuple):
     lse: Tensor
     out_grad: Tensor
     lse_grad: Tensor
+
+    def of_queries(self, queries: slice) -> "Outcome":
+        """The part for some of the tokens."""
+        out, lse, out_grad, lse_grad = self
+        return Outcome(out[:, queries], lse[..., queries], out_grad[:, queries], lse_grad[..., queries])
+
+
+class VarlenPlan(ABC):
+    """A `VarlenLayout` that a backend has made ready. The methods are like a `Backend`'s, but V has its own head size.
+
+    `kv_lengths` comes only with a single sequence.
+    """
+
+    @abstractmethod
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp."""
+
+    @abstractmethod
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, outcome: Outcome
+    ) -> Gradients:
+        """The gradients of `q`, `k` and `v`."""
 
 
 class Backend(ABC, Generic[Plan]):
@@ -139,6 +166,10 @@ class Backend(ABC, Generic[Plan]):
         """With `ADAPTIVE` and `gpu_kernels`: `forward_with_pools` for one item, whose queries the kernel reorders."""
         raise NotImplementedError
 
+    def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
+        """With `CAUSAL` or `PACKED`: a plan that refers to none of its arguments. With `gradients` it runs backward."""
+        raise NotImplementedError
+
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Plan, ...]:
         """With `GRADIENTS`: a plan for each backward kernel. It is apart so that generation does not pay for it."""
         raise NotImplementedError
@@ -155,6 +186,13 @@ class Backend(ABC, Generic[Plan]):
     ) -> Gradients:
         """With `GRADIENTS`: the contiguous gradients of `q`, `k` and `v`, the same on every run."""
         raise NotImplementedError
+
+
+def no_keys_yet(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of queries that have seen no key."""
+    batch, tokens, heads, _ = q.shape
+    lse = q.new_full((batch, heads, tokens), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_zeros((batch, tokens, heads, v.shape[3])), lse
 
 
 def why_too_small(tokens: int, density: float, min_tokens: int, max_density: float) -> str | None:

@@ -1,5 +1,6 @@
 """Plain torch, on any device and dtype: one block row at a time, over its kept keys only."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,10 +9,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Feature, Gradients, Outcome, Problem, why_too_small
+from radial_attn.backends.base import (
+    Backend,
+    Feature,
+    Gradients,
+    Outcome,
+    Problem,
+    VarlenPlan,
+    no_keys_yet,
+    why_too_small,
+)
 from radial_attn.backends.machine import upload
 from radial_attn.kernels.common.launch import Pools
 from radial_attn.layout import BlockLayout
+from radial_attn.layout.varlen import VarlenLayout, chunk_end
 
 _ROWS_AT_ONCE = 128  # bounds the score buffer, whatever the layout's block size
 _POOLED_ROWS_AT_ONCE = 1024
@@ -22,10 +33,11 @@ class _Plan:
     layout: BlockLayout
     indices: Tensor  # on the device
     choice: list[int] | None = None  # for each query head, the layout's head that it runs
+    causal: int | None = None
 
     def pieces(self, group: int) -> Iterator["_Piece"]:
         layout = self.layout
-        bounds, columns = layout.indptr.tolist(), layout.indices
+        bounds, columns = layout.indptr.tolist(), layout.indices.tolist()
         within = torch.arange(min(layout.kv_block, layout.kv_tokens), device=self.indices.device)
         choice = self.choice or range(layout.heads or 1)
         for (head, chosen), row in itertools.product(enumerate(choice), range(layout.rows)):
@@ -37,11 +49,22 @@ class _Plan:
             if layout.heads is not None:
                 q_heads, kv_heads = slice(head, head + 1), slice(head // group, head // group + 1)
             keys = (self.indices[start:end, None] * layout.kv_block + within).flatten()
-            overhang = max(0, int(columns[end - 1]) * layout.kv_block + len(within) - layout.kv_tokens)
-            row_end = min((row + 1) * layout.q_block, layout.q_tokens)
-            for first in range(row * layout.q_block, row_end, _ROWS_AT_ONCE):
-                rows = slice(first, min(first + _ROWS_AT_ONCE, row_end))
-                yield _Piece(rows, q_heads, kv_heads, keys[: len(keys) - overhang])
+            for rows, key_end in self._cut(row):
+                whole = bisect.bisect_left(columns, key_end // layout.kv_block, start, end)
+                is_cut = whole < end and columns[whole] == key_end // layout.kv_block
+                if count := (whole - start) * layout.kv_block + is_cut * (key_end % layout.kv_block):
+                    yield _Piece(rows, q_heads, kv_heads, keys[:count])
+
+    def _cut(self, row: int) -> Iterator[tuple[slice, int]]:
+        """A block row in runs of queries that lie in one chunk, each with the end of the keys that it may see."""
+        layout = self.layout
+        first, row_end = row * layout.q_block, min((row + 1) * layout.q_block, layout.q_tokens)
+        history = layout.kv_tokens - layout.q_tokens
+        while first < row_end:
+            key_end = layout.kv_tokens if self.causal is None else chunk_end(first + history, self.causal)
+            last = min(first + _ROWS_AT_ONCE, row_end, key_end - history)
+            yield slice(first, last), min(max(key_end, 0), layout.kv_tokens)
+            first = last
 
 
 @dataclass(frozen=True)
@@ -109,9 +132,8 @@ class Reference(Backend[_Plan]):
     def forward(
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
-        batch, tokens, heads, _ = q.shape
-        out, lse = q.new_zeros(q.shape), q.new_full((batch, heads, tokens), -math.inf, dtype=_wide(q))
-        for piece in plan.pieces(heads // k.shape[2]):
+        out, lse = no_keys_yet(q, v)
+        for piece in plan.pieces(q.shape[2] // k.shape[2]):
             _, _, value, scores = piece.operands(q, k, v, kv_lengths, scale)
             row_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
             row_sum = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
@@ -119,6 +141,9 @@ class Reference(Backend[_Plan]):
             piece.put(out, scores @ value / row_sum.clamp(min=1))
             piece.put(_by_token(lse), row_max + row_sum.log())
         return out, lse
+
+    def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
+        return _Sequences(layout, q.device)
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[_Plan, ...]:
         return (_Plan(layout, upload(layout.indices, q.device)),)
@@ -147,7 +172,7 @@ class Reference(Backend[_Plan]):
         outcome: Outcome,
     ) -> Gradients:
         q_grad = q.new_zeros(q.shape)
-        k_grad, v_grad = (k.new_zeros(k.shape, dtype=_wide(k)) for _ in range(2))
+        k_grad, v_grad = (t.new_zeros(t.shape, dtype=_wide(t)) for t in (k, v))
         lse = outcome.lse.masked_fill(outcome.lse.isneginf(), 0)
         by_row = outcome.out_grad, _by_token(lse), _by_token(outcome.lse_grad)
         for piece in plan[0].pieces(q.shape[2] // k.shape[2]):
@@ -160,6 +185,35 @@ class Reference(Backend[_Plan]):
             k_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (ds.mT @ query).transpose(1, 2))
             v_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (weights.mT @ out_grad).transpose(1, 2))
         return q_grad, k_grad.to(k.dtype), v_grad.to(v.dtype)
+
+
+class _Sequences(VarlenPlan):
+    """One sequence after another."""
+
+    def __init__(self, layout: VarlenLayout, device: torch.device) -> None:
+        self.parts = []
+        for number, queries, keys in layout.sequences():
+            own = layout.layout_of(number)
+            self.parts.append((queries, keys, _Plan(own, upload(own.indices, device), causal=layout.causal)))
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = no_keys_yet(q, v)
+        for queries, keys, plan in self.parts:
+            inputs = q[:, queries], k[:, keys], v[:, keys]
+            out[:, queries], lse[..., queries] = BACKEND.forward(plan, *inputs, kv_lengths, scale)
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, outcome: Outcome
+    ) -> Gradients:
+        q_grad, k_grad, v_grad = (t.new_zeros(t.shape) for t in (q, k, v))
+        for queries, keys, plan in self.parts:
+            inputs = q[:, queries], k[:, keys], v[:, keys]
+            own = BACKEND.backward((plan,), *inputs, kv_lengths, scale, outcome.of_queries(queries))
+            q_grad[:, queries], k_grad[:, keys], v_grad[:, keys] = own
+        return q_grad, k_grad, v_grad
 
 
 def _add_pools(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float) -> None:

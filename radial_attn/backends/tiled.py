@@ -7,13 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Feature, Problem, why_too_small
+from radial_attn.backends.base import Backend, Feature, Problem, VarlenPlan, why_too_small
 from radial_attn.backends.machine import upload, why_no_import, why_trial_fails, why_triton_is_too_old
+from radial_attn.backends.varlen import MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM, TiledVarlenPlan
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Tiles
 from radial_attn.kernels.configs import TileConfig
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.block_layout import check_kept_blocks, offsets
+from radial_attn.layout.varlen import VarlenLayout
 
 
 class TiledBackend(Backend[Tiles]):
@@ -41,8 +43,8 @@ class TiledBackend(Backend[Tiles]):
     def why_not_here(self, problem: Problem) -> str | None:
         if reason := self.why_not_device(problem):
             return reason
-        if problem.head_dim > 128:
-            return f"it takes head sizes up to 128, not {problem.head_dim}"
+        if problem.head_dim > (most := MAX_PACKED_HEAD_DIM if Feature.PACKED in problem.needs else MAX_HEAD_DIM):
+            return f"it takes head sizes up to {most}, not {problem.head_dim}"
         smallest = self.config(problem.device).smallest
         if problem.q_block % smallest or problem.kv_block % smallest:
             return (
@@ -56,7 +58,8 @@ class TiledBackend(Backend[Tiles]):
             return reason
         if reason := why_triton_is_too_old(self.oldest_triton(problem)):
             return reason
-        return why_trial_fails(self, replace(problem, needs=frozenset())) if problem.device.type == "cuda" else None
+        plain = replace(problem, head_dim=min(problem.head_dim, MAX_HEAD_DIM), needs=frozenset())
+        return why_trial_fails(self, plain) if problem.device.type == "cuda" else None
 
     def why_no_gain(self, tokens: int, density: float, device: torch.device) -> str | None:
         return why_too_small(tokens, density, self.min_tokens, self.max_density)
@@ -69,6 +72,9 @@ class TiledBackend(Backend[Tiles]):
 
     def tile_width(self, problem: Problem) -> int:
         return self.config(problem.device).forward[1]
+
+    def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
+        return TiledVarlenPlan(self, layout, q, v, gradients, long=self.min_tokens)
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, ...]:
         config = self.config(q.device)

@@ -1,9 +1,9 @@
 """Wan Animate, SkyReels-V2 and ChronoEdit, which have Wan's blocks and transformer classes of their own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from radial_attn.errors import InputError
 from radial_attn.families.family import Config, Family, leading_true, patch_grid, with_exact_frames
 from radial_attn.grid import TokenGrid
 
@@ -24,15 +24,11 @@ def _chronoedit_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
 
 def _skyreels_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
     """Under diffusion forcing each frame has a timestep, and history is the first frames, which have the lowest."""
-    if config.get("num_frame_per_block", 1) > 1:
-        raise InputError(
-            f"SkyReels-V2's diffusion forcing in blocks of {config['num_frame_per_block']} frames has a block-causal "
-            "mask, which sparse attention cannot apply; pass causal_block_size=1, or remove the patch"
-        )
     grid, timestep = patch_grid(config, inputs), inputs["timestep"]
-    if not inputs["enable_diffusion_forcing"]:
-        return grid
-    return with_exact_frames(grid, first=leading_true(timestep[0] == timestep[0].min()))
+    if inputs["enable_diffusion_forcing"]:
+        grid = with_exact_frames(grid, first=leading_true(timestep[0] == timestep[0].min()))
+    chunk_frames = config.get("num_frame_per_block", 1)  # with 1, the model has no mask
+    return replace(grid, causal=chunk_frames * grid.tokens_per_frame) if chunk_frames > 1 else grid
 
 
 FAMILIES = (

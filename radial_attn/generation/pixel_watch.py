@@ -67,7 +67,7 @@ class PixelWatch(Mask):
 
 class _Watcher(AdaptiveSelector):
     def __init__(self, rule: AdaptiveRule, grid: TokenGrid, token: int, backend: str) -> None:
-        super().__init__(rule, grid.tokens)
+        super().__init__(rule, grid)
         self.grid, self.token, self.backend = grid, token, backend
         self.times_exact, self.heads = torch.zeros(grid.tokens), 0  # summed over layers, steps and batch items
 

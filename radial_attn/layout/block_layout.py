@@ -105,12 +105,13 @@ class BlockLayout:
         return cls(indptr, column, tokens, block_size, kv_tokens=kv_tokens, heads=heads)
 
     @classmethod
-    def full(cls, tokens: int, block_size: BlockSize = 128) -> BlockLayout:
+    def full(cls, tokens: int, block_size: BlockSize = 128, *, kv_tokens: int | None = None) -> BlockLayout:
         """The layout that keeps every block: dense attention."""
-        rows, columns = (ceil_div(check_tokens(tokens), block) for block in block_shape(block_size))
+        counts = tokens, tokens if kv_tokens is None else kv_tokens
+        rows, columns = map(ceil_div, map(check_tokens, counts), block_shape(block_size))
         check_kept_blocks(rows * columns)
         indices = torch.arange(columns, dtype=torch.int32, device="cpu").repeat(rows)
-        return cls(torch.arange(rows + 1, device="cpu") * columns, indices, tokens, block_size)
+        return cls(torch.arange(rows + 1, device="cpu") * columns, indices, tokens, block_size, kv_tokens=kv_tokens)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> BlockLayout:

@@ -27,12 +27,17 @@ class AdaptiveMask(Mask):
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> "AdaptiveSelector":
         rule = AdaptiveRule(settings.density or DEFAULT_DENSITY, grid.video_start, grid.tokens - grid.video_end)
-        return AdaptiveSelector(rule, grid.tokens)
+        if rule.leading + rule.trailing > grid.query_tokens:
+            raise InputError(
+                f"adaptive attention needs as many queries as the {rule.leading + rule.trailing} tokens of text, and "
+                f"has {grid.query_tokens}; raise query_frames, or use a radial pattern"
+            )
+        return AdaptiveSelector(rule, grid)
 
 
 class AdaptiveSelector(Selector):
-    def __init__(self, rule: AdaptiveRule, tokens: int) -> None:
-        super().__init__(BLOCK, rule.share_kept(tokens, tokens))
+    def __init__(self, rule: AdaptiveRule, grid: TokenGrid) -> None:
+        super().__init__(BLOCK, rule.share_kept(grid.query_tokens, grid.tokens))
         self.rule, self.head_densities = rule, (self.density,)
 
     def select(self, call: AttentionCall) -> Selection:

@@ -155,10 +155,11 @@ class FixedMask(Mask):
     layout: BlockLayout
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
-        if (self.layout.q_tokens, self.layout.kv_tokens) != (grid.tokens, grid.tokens):
+        if (self.layout.q_tokens, self.layout.kv_tokens) != (grid.query_tokens, grid.tokens):
             raise InputError(
                 f"the layout is for {self.layout.q_tokens} x {self.layout.kv_tokens} tokens, and this video has "
-                f"{grid.tokens}: {grid.frames} frames of {grid.tokens_per_frame} and {grid.tokens - grid.video_tokens} "
-                "others; build a layout for this size, or pass a Mask, which serves every size"
+                f"{grid.query_tokens} x {grid.tokens}: {grid.frames} frames of {grid.tokens_per_frame} and "
+                f"{grid.tokens - grid.video_tokens} others; "
+                "build a layout for this size, or pass a Mask, which serves every size"
             )
         return FixedSelector(self.layout)

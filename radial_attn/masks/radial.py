@@ -26,7 +26,8 @@ class RadialMask(Mask):
         sizes, block = (grid.frames, grid.tokens_per_frame, grid.text_tokens), settings.block_size
         if settings.min_recall is None:
             ends: dict[str, Any] = {"text_first": grid.text_first, "leading_tokens": grid.leading_tokens}
-            return FixedSelector(radial_layout(*sizes, pattern, None, block, density=settings.density, **ends))
+            rule = {"density": settings.density, "query_frames": grid.query_frames, **ends}
+            return FixedSelector(radial_layout(*sizes, pattern, None, block, **rule))
         if self.calibration is not None:
             self.calibration.check_size(grid, block)
         patterns = pattern if self.calibration is None else self.calibration.patterns

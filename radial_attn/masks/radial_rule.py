@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
-from radial_attn.grid import ceil_div
+from radial_attn.grid import ceil_div, check_query_frames
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.block_layout import check_kept_blocks, check_tokens, expand_runs, offsets
 
@@ -95,6 +95,7 @@ def radial_layout(
     text_first: bool = False,
     density: float | None = None,
     leading_tokens: int = 0,
+    query_frames: int | None = None,
 ) -> BlockLayout:
     """The radial mask for a video's tokens, in frame-major order. The 16 latest layouts are cached.
 
@@ -109,9 +110,11 @@ def radial_layout(
         density: In place of `decay_factor`, the largest share of blocks to keep. The pattern is widened or thinned to
             come as near as it can from below.
         leading_tokens: More tokens like the text, at the very start, for a sequence that has them at both ends.
+        query_frames: Give rows only to this many of the newest frames, and to any text after them. The columns are
+            still the whole sequence, as in a key cache.
 
     Returns:
-        A layout over `leading_tokens + frames * tokens_per_frame + text_tokens` queries and as many keys.
+        A layout over `leading_tokens + frames * tokens_per_frame + text_tokens` keys, and by default as many queries.
 
     Raises:
         InputError: An argument is out of range, the density is out of reach, or the layout is too large to hold.
@@ -129,6 +132,9 @@ def radial_layout(
         whole_number("leading_tokens", leading_tokens, minimum=0),
     )
     check_tokens(grid.tokens)
+    if query_frames is not None:
+        cached_frames = grid.frames - check_query_frames(query_frames, grid.frames)
+        grid = replace(grid, first_query=grid.video_start + cached_frames * grid.frame)
     pattern = resolve_pattern(pattern, decay_factor)
     if density is not None:
         pattern = _fit(grid, pattern, check_density(density, decay_factor))
@@ -145,6 +151,7 @@ class BlockGrid:
     block: int
     text_first: bool
     leading: int = 0
+    first_query: int = 0  # the block rows start at this token
 
     @property
     def tokens(self) -> int:
@@ -153,6 +160,10 @@ class BlockGrid:
     @property
     def side(self) -> int:
         return ceil_div(self.tokens, self.block)
+
+    @property
+    def rows(self) -> int:
+        return ceil_div(self.tokens - self.first_query, self.block)
 
     @property
     def video_start(self) -> int:
@@ -164,12 +175,21 @@ class BlockGrid:
         end = self.side if self.text_first else (self.video_start + self.frames * self.frame) // self.block
         return min(ceil_div(self.video_start, self.block), end), end
 
+    @property
+    def video_rows(self) -> tuple[int, int]:
+        """The same for the rows. Over a cache, a short last row is not on for being short: it would read every key."""
+        if not self.first_query:
+            return self.video_blocks
+        if self.text_first or not self.text:
+            return 0, self.rows
+        return 0, (self.tokens - self.text - self.first_query) // self.block
+
 
 def estimated_density(grid: BlockGrid, pattern: RadialPattern) -> float:
     """The density of a layout without building it: exact up to 1,024 block rows, and beyond that from a sample."""
-    rows = torch.arange(grid.side, device="cpu")
-    if grid.side > _EXACT_ROWS:
-        rows = rows[grid.side // (2 * _SAMPLED_ROWS) :: grid.side // _SAMPLED_ROWS]
+    rows = torch.arange(grid.rows, device="cpu")
+    if grid.rows > _EXACT_ROWS:
+        rows = rows[grid.rows // (2 * _SAMPLED_ROWS) :: grid.rows // _SAMPLED_ROWS]
     return sum(int(lengths.sum()) for _, lengths in _runs_by_chunk(grid, pattern, rows)) / (len(rows) * grid.side)
 
 
@@ -217,15 +237,16 @@ def ever_sparser(frames: int, frame: int, block: int, pattern: RadialPattern) ->
 
 def build_layout(grid: BlockGrid, pattern: RadialPattern) -> BlockLayout:
     if grid.side > 2**13:  # refuse from a sample, before any real work
-        check_kept_blocks(round(estimated_density(grid, pattern) * grid.side**2))
-    rows = torch.arange(grid.side, device="cpu")
+        check_kept_blocks(round(estimated_density(grid, pattern) * grid.rows * grid.side))
+    rows = torch.arange(grid.rows, device="cpu")
     counts, indices, total = torch.zeros_like(rows), [], 0
     for starts, lengths in _runs_by_chunk(grid, pattern, rows):
         total += int(lengths.sum())
         check_kept_blocks(total)
         counts.index_add_(0, starts // (grid.side + 1), lengths)
         indices.append(expand_runs(starts % (grid.side + 1), lengths).int())
-    return BlockLayout(offsets(counts), torch.cat(indices), grid.tokens, grid.block)
+    queries = grid.tokens - grid.first_query
+    return BlockLayout(offsets(counts), torch.cat(indices), queries, grid.block, kv_tokens=grid.tokens)
 
 
 _cached_layout = functools.lru_cache(maxsize=16)(build_layout)
@@ -261,7 +282,7 @@ def _kept_runs(
 ) -> tuple[Tensor, Tensor]:
     """The disjoint runs that block `rows` keep: starts, as `row * (side + 1) + column`, and lengths."""
     block, (video_start, video_end) = grid.block, grid.video_blocks
-    is_text = (rows < video_start) | (rows >= video_end)
+    is_text = (rows < grid.video_rows[0]) | (rows >= grid.video_rows[1])
     row, frame, a, b = _pieces(grid, rows[~is_text])
     origin = grid.video_start + frame * grid.frame
 
@@ -286,7 +307,7 @@ def _kept_runs(
 
 def _pieces(grid: BlockGrid, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Cut block rows at frame borders: each piece's block row, frame, and positions [a, b) in that frame."""
-    start = rows * grid.block - grid.video_start
+    start = rows * grid.block + grid.first_query - grid.video_start
     end = (start + grid.block).clamp(max=grid.frames * grid.frame)
     counts = (end - 1) // grid.frame - start // grid.frame + 1
     frame = expand_runs(start // grid.frame, counts)

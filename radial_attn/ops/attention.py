@@ -7,11 +7,13 @@ from torch import Tensor
 
 from radial_attn.backends import check_backend
 from radial_attn.backends.base import Feature
-from radial_attn.errors import InputError, positive_number, true_or_false
+from radial_attn.errors import InputError, positive_number, true_or_false, whole_number
+from radial_attn.grid import hides_keys
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.device_layout import DeviceLayout
 from radial_attn.ops.operators import (
     AUTO_WITH_GRADIENTS,
+    causal_attention_op,
     device_layout_attention_op,
     refined_attention_op,
     sparse_attention_op,
@@ -33,6 +35,7 @@ def sparse_attention(
     return_lse: Literal[False] = False,
     *,
     far_field: bool = False,
+    causal: int | None = None,
 ) -> Tensor: ...
 
 
@@ -48,6 +51,7 @@ def sparse_attention(
     *,
     return_lse: Literal[True],
     far_field: bool = False,
+    causal: int | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -62,6 +66,7 @@ def sparse_attention(
     return_lse: bool = False,
     *,
     far_field: bool = False,
+    causal: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over the blocks that `layout` keeps. It is differentiable in `q`, `k` and `v`.
 
@@ -77,6 +82,8 @@ def sparse_attention(
         return_lse: Also return the natural log of each softmax denominator, `[batch, heads, tokens]`.
         far_field: The skipped blocks also take part, through pools of similar keys. That is closer to dense attention,
             so it is wrong for a mask that must hide keys. It has no gradients.
+        causal: A query sees only its own chunk of this many tokens, and the earlier ones. Chunks count from the first
+            key, and the last query stands at the last key, whatever `kv_lengths` is. 1 is ordinary causal attention.
 
     Returns:
         A contiguous tensor shaped like `q`. A query that sees no key gets zeros, and a log-sum-exp of `-inf`.
@@ -95,18 +102,34 @@ def sparse_attention(
     check_backend(backend)
     scale = check_call(q, k, v, kv_lengths, scale)
     true_or_false("far_field", far_field)
+    causal = check_causal(causal)
+    is_causal = hides_keys(q.shape[1], k.shape[1], causal)
+    if is_causal and far_field:
+        raise InputError("far_field would let later chunks reach earlier ones; leave it out of a causal call")
     if isinstance(layout, DeviceLayout):
+        if is_causal:
+            raise InputError("a DeviceLayout does not take causal; use a BlockLayout, or give each chunk its own call")
         out, lse = _device_layout_attention(q, k, v, layout, kv_lengths, scale, backend, far_field)
         return (out, lse) if return_lse else out
-    _check_layout(layout, q, k)
+    check_layout(layout, q.shape[1], k.shape[1], q.shape[2])
     if far_field:
         out, lse = refined_attention(q, k, v, layout, kv_lengths, scale, backend, far_field=True)
-    else:
-        if needs_gradients(q, k, v):
-            check_backend(backend, Feature.GRADIENTS)
-            backend = AUTO_WITH_GRADIENTS if backend == "auto" else backend
-        out, lse = sparse_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, return_lse)
+        return (out, lse) if return_lse else out
+    if is_causal:
+        check_backend(backend, Feature.CAUSAL)
+    if needs_gradients(q, k, v):
+        check_backend(backend, Feature.GRADIENTS)
+        backend = AUTO_WITH_GRADIENTS if backend == "auto" else backend
+    operator, last = (causal_attention_op, causal) if is_causal else (sparse_attention_op, return_lse)
+    out, lse = operator(q, k, v, *_arguments(layout, kv_lengths), scale, backend, last)
     return (out, lse) if return_lse else out
+
+
+def check_causal(causal: int | None) -> int | None:
+    """The length of a chunk. True and False mean what they do to FlashAttention."""
+    if causal is None or causal is False:
+        return None
+    return 1 if causal is True else whole_number("causal", causal)
 
 
 def check_call(q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float | None) -> float:
@@ -208,22 +231,22 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise InputError(f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}; heads are the third axis")
 
 
-def _check_layout(layout: BlockLayout, q: Tensor, k: Tensor) -> None:
+def check_layout(layout: BlockLayout, tokens: int, kv_tokens: int, heads: int, name: str = "the layout") -> None:
     if not isinstance(layout, BlockLayout):
         raise InputError(
-            f"layout must be a BlockLayout, not {type(layout).__name__}; use radial_layout or BlockLayout.from_dense"
+            f"{name} must be a BlockLayout, not {type(layout).__name__}; use radial_layout or BlockLayout.from_dense"
         )
-    if layout.q_tokens != q.shape[1] or layout.kv_tokens != k.shape[1]:
+    if layout.q_tokens != tokens or layout.kv_tokens != kv_tokens:
         fix = "build a layout for this size, text tokens included"
-        if layout.q_tokens == q.shape[2]:
+        if layout.q_tokens == heads:
             fix = "tensors are [batch, tokens, heads, head_dim], so use .transpose(1, 2)"
         raise InputError(
-            f"the layout is for {layout.q_tokens} x {layout.kv_tokens} tokens, "
-            f"but q has {q.shape[1]} and k has {k.shape[1]}; {fix}"
+            f"{name} is for {layout.q_tokens} x {layout.kv_tokens} tokens, "
+            f"but q has {tokens} and k has {kv_tokens}; {fix}"
         )
-    if layout.heads is not None and layout.heads not in (1, q.shape[2]):
+    if layout.heads is not None and layout.heads not in (1, heads):
         raise InputError(
-            f"the layout has {layout.heads} heads and q has {q.shape[2]}; give a mask for each query head, or share one"
+            f"{name} has {layout.heads} heads and q has {heads}; give a mask for each query head, or share one"
         )
 
 

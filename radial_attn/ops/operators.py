@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from radial_attn.backends import Problem, choose_backend
-from radial_attn.backends.base import Backend, Feature, Outcome, Plan
+from radial_attn.backends.base import Backend, Feature, Outcome, Plan, VarlenPlan
 from radial_attn.backends.machine import working_on
 from radial_attn.grid import ceil_div
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.ops.far_field import FarField
 from radial_attn.ops.plan_cache import cached_plan, layout_of, planning_op
 
@@ -69,6 +70,50 @@ def sparse_attention_backward_op(
         chosen = call.backend(backend, [Feature.GRADIENTS])
         plan = call.plan(chosen, "backward", chosen.plan_backward)
         return chosen.backward(plan, q, k, v, kv_lengths, scale, Outcome(out, lse, out_grad, lse_grad))
+
+
+@planning_op("radial_attn::causal_attention")
+def causal_attention_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    kv_lengths: Tensor | None,
+    q_block: int,
+    kv_block: int,
+    scale: float,
+    backend: str,
+    causal: int,
+) -> tuple[Tensor, Tensor]:
+    """`sparse_attention` in causal chunks."""
+    call = _Call(q, k, indptr, indices, q_block, kv_block, scale)
+    with working_on(q.device):
+        return call.causal_plan(backend, causal, gradients=False).forward(q, k, v, kv_lengths, scale)
+
+
+@planning_op("radial_attn::causal_attention_backward")
+def causal_attention_backward_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    kv_lengths: Tensor | None,
+    q_block: int,
+    kv_block: int,
+    scale: float,
+    backend: str,
+    causal: int,
+    out: Tensor,
+    lse: Tensor,
+    out_grad: Tensor,
+    lse_grad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _Call(q, k, indptr, indices, q_block, kv_block, scale)
+    with working_on(q.device):
+        plan = call.causal_plan(backend, causal, gradients=True)
+        return plan.backward(q, k, v, kv_lengths, scale, Outcome(out, lse, out_grad, lse_grad))
 
 
 @planning_op("radial_attn::refined_attention")
@@ -160,6 +205,14 @@ class _Call:
         key = backend.name, purpose, self.problem, q.shape[1], k.shape[1], backend.plan_key(q, k, scale)
         return cached_plan(self.indices, key, q.device, lambda: planner(self._layout(), q, k, scale))
 
+    def causal_plan(self, name: str, causal: int, gradients: bool) -> VarlenPlan:
+        chosen = self.backend(name, [Feature.CAUSAL, *[Feature.GRADIENTS] * gradients])
+        return self.plan(
+            chosen,
+            f"chunks of {causal}, {'backward' if gradients else 'forward'}",
+            lambda layout, q, k, _: chosen.plan_varlen(VarlenLayout.of_one(layout, causal), q, k, gradients),
+        )
+
     def far_field(self) -> FarField | None:
         device = self.q.device
         return cached_plan(self.indices, ("far field", device), device, lambda: FarField.of(self._layout(), device))
@@ -183,21 +236,29 @@ def _gradient_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, 
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
+causal_attention_op.register_fake(_shapes)
+causal_attention_backward_op.register_fake(_gradient_shapes)
 refined_attention_op.register_fake(_shapes)
 device_layout_attention_op.register_fake(_shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:6], *output)
-    ctx.settings = inputs[6:10]
+    ctx.settings = inputs[6:]
 
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     *inputs, out, lse = ctx.saved_tensors
-    return *sparse_attention_backward_op(*inputs, *ctx.settings, out, lse, out_grad, lse_grad), *[None] * 8
+    return *sparse_attention_backward_op(*inputs, *ctx.settings[:-1], out, lse, out_grad, lse_grad), *[None] * 8
+
+
+def _causal_backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse = ctx.saved_tensors
+    return *causal_attention_backward_op(*inputs, *ctx.settings, out, lse, out_grad, lse_grad), *[None] * 8
 
 
 sparse_attention_op.register_autograd(_backward, setup_context=_save)
+causal_attention_op.register_autograd(_causal_backward, setup_context=_save)
 
 
 def _flops(products: int) -> Callable[..., int]:

@@ -30,6 +30,8 @@ def on_ring(routes: Routes, problem: Problem) -> Routes:
     """Routes that all have a layout. The host's own attention gives no log-sum-exp, so ours runs the dense calls."""
     if not routes.selector.is_fixed:
         raise InputError(_REFUSAL.format("a mask that is chosen in each call"))
+    if routes.grid.causal is not None:
+        raise InputError("ring attention does not take causal chunks; set ring_degree to 1")
     dense, tokens = routes.dense, routes.grid.tokens
     if dense.selector is None:
         dense = Route(tokens, FixedSelector(BlockLayout.full(tokens)), choose_backend("auto", problem).name)

@@ -15,7 +15,7 @@ from torch import Tensor
 from radial_attn.backends import choose_backend
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.errors import InputError
-from radial_attn.grid import TokenGrid
+from radial_attn.grid import TokenGrid, hides_keys
 from radial_attn.layout.block_layout import BlockLayout, block_shape
 from radial_attn.masks.adaptive import AdaptiveSelector
 from radial_attn.masks.base import AttentionCall, FixedSelector, Mask, Selection, Selector
@@ -78,6 +78,7 @@ class Route:
     Attributes:
         tokens: The length of the whole sequence.
         selector: Gives the blocks that `backend` computes. With None, the host's own dense attention runs.
+        causal: The tokens in a causal chunk.
     """
 
     tokens: int
@@ -86,6 +87,7 @@ class Route:
     is_sparse: bool = False
     far_field: bool = False
     probe: Probe | None = None
+    causal: int | None = None
 
     def attend(
         self,
@@ -110,7 +112,7 @@ class Route:
         scale: float,
         dense: DenseAttention,
     ) -> Tensor:
-        recall, tokens = None, q.shape[1]
+        recall, tokens = None, k.shape[1]
         if (probe := self.probe) is not None and probe.layout is not None:
             recall = sampled_recall(q, k, probe.layout, probe.video, kv_lengths, scale, probe.use_kernels)
             record.recalls = (*record.recalls, recall)
@@ -136,7 +138,9 @@ class Route:
         (layout, choice), (q, k, v, kv_lengths, scale, _, _) = selection, call
         if isinstance(layout, BlockLayout):
             if choice is None:
-                return sparse_attention(q, k, v, layout, kv_lengths, scale, self.backend, far_field=self.far_field)
+                return sparse_attention(
+                    q, k, v, layout, kv_lengths, scale, self.backend, far_field=self.far_field, causal=self.causal
+                )
             return refined_attention(q, k, v, layout, kv_lengths, scale, self.backend, self.far_field, choice)[0]
         if isinstance(layout, AdaptiveRule):
             out, recall = attend_adaptively(q, k, v, kv_lengths, layout, scale, self.backend, sample is not None)
@@ -176,8 +180,10 @@ class Routes:
     def choose(cls, grid: TokenGrid, problem: Problem, is_padded: bool, mask: Mask, settings: Settings) -> "Routes":
         """`is_padded` says whether calls come with a padding mask."""
         settings = settings.at_size(grid.video_tokens)
-        selector, stock = mask.prepare(grid, settings), Route(grid.tokens)
+        is_causal = hides_keys(grid.query_tokens, grid.tokens, grid.causal)
+        selector, stock = mask.prepare(grid, settings), Route(grid.tokens, causal=grid.causal)
         _check_selector(selector, settings)
+        _check_chunks(grid, is_causal, selector, settings)
         layout, gradients = selector.layout, Feature.GRADIENTS in problem.needs
         (q_block, kv_block), is_adaptive = block_shape(selector.block_size), isinstance(selector, AdaptiveSelector)
         needs = {
@@ -185,6 +191,7 @@ class Routes:
             Feature.FAR_FIELD: settings.far_field,
             Feature.DEVICE_LAYOUT: layout is None and not is_adaptive,
             Feature.ADAPTIVE: is_adaptive,
+            Feature.CAUSAL: is_causal,
             Feature.HEAD_CHOICE: layout is not None and not selector.is_fixed,
             Feature.PER_HEAD: len(selector.head_densities) > 1,
         }
@@ -200,7 +207,8 @@ class Routes:
         if selector.needs_recall:  # dense calls are measured too, so that a saved calibration covers them
             stock = replace(stock, probe=probe)
         measured = replace(probe, of_error=True) if settings.measure else stock.probe
-        sparse, warmup = Route(grid.tokens, selector, backend.name, True, settings.far_field, measured), None
+        sparse = Route(grid.tokens, selector, backend.name, True, settings.far_field, measured, grid.causal)
+        warmup = None
         # Early steps decide which video comes out, so the warm-up takes no 8-bit backend.
         if settings.warmup_density is not None:
             first = mask.prepare(grid, replace(settings, density=settings.warmup_density))
@@ -212,7 +220,8 @@ class Routes:
         dense = stock
         for_dense = backend if backend.exact or settings.quality is None else choose_backend("auto", problem)
         if not gradients and (dense_backend := _dense_backend(for_dense, problem, is_padded)):
-            dense = replace(stock, selector=FixedSelector(BlockLayout.full(grid.tokens)), backend=dense_backend.name)
+            full = BlockLayout.full(grid.query_tokens, kv_tokens=grid.tokens)
+            dense = replace(stock, selector=FixedSelector(full), backend=dense_backend.name)
         is_quantized = dense is not stock and for_dense.runs_dense_steps and not for_dense.exact
         return cls(grid, problem.device, selector, None, sparse, stock, dense, is_quantized, warmup)
 
@@ -229,6 +238,23 @@ def _check_selector(selector: Selector, settings: Settings) -> None:
         raise InputError(f"{settings.pattern!r} makes its layouts on the device, so leave out far_field")
     if settings.measure and selector.layout is not None and selector.block_size not in BLOCK_SIZES:
         raise InputError(f"measure needs square blocks of 64 or 128, not {selector.block_size}; reblock the layout")
+
+
+def _check_chunks(grid: TokenGrid, is_causal: bool, selector: Selector, settings: Settings) -> None:
+    """Refuse what cannot serve causal chunks, or the newest frames' queries over a cache."""
+    if not is_causal and grid.query_tokens == grid.tokens:
+        return
+    for name in ("measure", "min_recall"):
+        if getattr(settings, name):
+            raise InputError(f"{name} does not serve causal chunks or a key cache; leave it out")
+    if is_causal and settings.far_field:
+        raise InputError("far_field would let later chunks of this causal model reach earlier ones; leave it out")
+    if is_causal and not selector.is_fixed:
+        name, fix = (f"the pattern {settings.pattern!r}", "pattern") if settings.quality is None else ("quality", "it")
+        raise InputError(
+            f"{name} chooses blocks by content, which would let later chunks of this causal model reach earlier ones; "
+            f"leave {fix} out, and the radial mask runs"
+        )
 
 
 def _dense_backend(backend: Backend[Any], problem: Problem, is_padded: bool) -> Backend[Any] | None:

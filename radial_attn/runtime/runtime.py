@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -19,12 +19,13 @@ from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.layout.varlen import chunk_end
 from radial_attn.masks.adaptive import AdaptiveSelector
 from radial_attn.masks.calibration import Calibration
 from radial_attn.masks.radial import RadialMask
 from radial_attn.ops.attention import check_call
 from radial_attn.runtime.report import Report
-from radial_attn.runtime.route import CallRecord, Route, Routes, attention_dtype
+from radial_attn.runtime.route import CallRecord, DenseAttention, Route, Routes, attention_dtype
 from radial_attn.runtime.settings import Settings
 from radial_attn.runtime.tally import FinishedCall, Tally
 
@@ -124,7 +125,7 @@ class Runtime:
             k: `[batch, tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
             v: Shaped like `k`.
             layer: The layer's place in the model, from 0.
-            grid: Where the video lies among the tokens.
+            grid: Where the video lies among the tokens, which of them have queries, and any causal chunks.
             kv_lengths: Integers `[batch]`. Keys at or past an item's length are padding.
             scale: Multiplies the scores; `head_dim ** -0.5` by default.
 
@@ -137,15 +138,18 @@ class Runtime:
         """
         q, k, v = (t.to(attention_dtype(t.dtype, t.device)) if isinstance(t, Tensor) else t for t in (q, k, v))
         factor, depth = check_call(q, k, v, kv_lengths, scale), whole_number("layer", layer, minimum=0)
-        if not isinstance(grid, TokenGrid) or not grid.tokens == q.shape[1] == k.shape[1]:
+        if not isinstance(grid, TokenGrid) or (grid.query_tokens, grid.tokens) != (q.shape[1], k.shape[1]):
             raise InputError(
                 f"grid must be a TokenGrid of as many tokens as q {list(q.shape)} and k {list(k.shape)}, which are "
-                f"[batch, tokens, heads, head_dim], not {grid!r}"
+                f"[batch, tokens, heads, head_dim], not {grid!r}; over a key cache, give it query_frames"
             )
         gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
         routes = self.routes(grid, q.device, q.dtype, q.shape[3], gradients, is_padded=kv_lengths is not None)
         route, record = self.start_call(routes, str(depth), depth)
-        out = route.attend(record, q, k, v, kv_lengths, factor, partial(torch_attention, kv_lengths, factor))
+        dense = partial(torch_attention, kv_lengths, factor)
+        if grid.causal is not None:
+            dense = partial(_chunk_by_chunk, dense, grid.causal)
+        out = route.attend(record, q, k, v, kv_lengths, factor, dense)
         self._waiting.append((routes, FinishedCall(str(depth), route, record, 4 * q.numel() * grid.tokens)))
         if len(self._waiting) >= _MOST_UNCOUNTED:
             self._count_waiting()
@@ -255,6 +259,13 @@ class Runtime:
         if not sparse:
             self.warn(f"dense_steps and dense_last_steps cover all {self.total} steps; lower them to gain any speed")
         return routes.sparse if self.step in sparse else None
+
+
+def _chunk_by_chunk(dense: DenseAttention, causal: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention with no mask: each chunk's queries attend the keys up to its end."""
+    history = k.shape[1] - q.shape[1]
+    bounds = history, *range(chunk_end(history, causal), k.shape[1], causal), k.shape[1]
+    return torch.cat([dense(q[:, a - history : b - history], k[:, :b], v[:, :b]) for a, b in pairwise(bounds)], 1)
 
 
 def torch_attention(kv_lengths: Tensor | None, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -254,13 +254,40 @@ def test_cosmos_names_the_backend_of_the_process_that_bypasses_it():
     assert handle.report().bypassed_calls == handle.report().calls == 2
 
 
-def test_skyreels_block_causal_forcing_is_refused_and_the_advice_works():
+def forcing(**more):
     pipe = tiny_newer.skyreels("SkyReelsV2DiffusionForcingPipeline")
-    arguments, handle = {**PLAIN, "num_frames": 45, "ar_step": 1}, radial_attn.apply(pipe, **SPARSE)
-    with pytest.raises(InputError, match=r"blocks of 3 frames has a block-causal mask.*causal_block_size=1"):
-        run(pipe, causal_block_size=3, **arguments)
-    run(pipe, causal_block_size=1, guidance_scale=1, **{**arguments, "num_frames": 9})
-    assert handle.report().sparse_calls == handle.report().calls > 0
+    return pipe, {**PLAIN, "num_frames": 45, "causal_block_size": 3, "guidance_scale": 1, **more}
+
+
+def test_skyreels_diffusion_forcing_in_causal_chunks():
+    pipe, arguments = forcing(ar_step=0)
+    stock = run(pipe, **arguments)
+    with masked(radial_attn.radial_layout(12, FRAME, block_size=64)):
+        expected = run(pipe, **arguments)
+    handle = radial_attn.apply(pipe, **SPARSE, pattern="wan")
+    assert_same(run(pipe, **arguments), expected)
+    assert handle.report().grid.causal == 3 * FRAME and distance(stock, expected) > 1e-4
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_skyreels_chunks_that_start_in_turn_equal_stock_under_a_full_mask(compile, graphs):  # noqa: F811
+    pipe, arguments = forcing(ar_step=1)
+    stock = run(pipe, 2, **arguments)
+    handle = radial_attn.apply(pipe, **SPARSE, pattern=radial_attn.BlockLayout.full(12 * FRAME), compile=compile)
+    assert_same(run(pipe, 2, **arguments), stock)
+    assert handle.report().sparse_calls == handle.report().calls > 4
+
+
+def test_skyreels_refuses_quality_and_a_grid_whose_chunks_are_not_the_models():
+    pipe, arguments = forcing(ar_step=0)
+    with radial_attn.apply(pipe, quality="fast"), pytest.raises(InputError, match="later chunks of this causal model"):
+        run(pipe, **arguments)
+    family = radial_attn.Family("Mine", ("blocks.*.attn1",), lambda *_: TokenGrid(12, FRAME, causal=2 * FRAME))
+    radial_attn.apply(pipe, **SPARSE, family=family)
+    with pytest.raises(InputError, match="not causal in chunks of 176 tokens"):
+        run(pipe, **arguments)
+    with pytest.raises(InputError, match="must pass a boolean mask of 1056 x 1056, and it passes none"):
+        run(pipe, **arguments | {"causal_block_size": 1})
 
 
 def test_kandinskys_nabla_checkpoints_are_refused():

@@ -2,7 +2,9 @@
 
 Run it in a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.kernels.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:backward|:quality|:adaptive] ...
+    python -m tests.kernels.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
+
+PART is `backward`, `quality`, `adaptive` or `packed`; by default it is the forward kernel.
 """
 
 import json
@@ -22,6 +24,7 @@ from radial_attn.backends.base import Outcome
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.kernels.portable import block_scores
+from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.ops.adaptive.arrangement import arrange
 from radial_attn.ops.adaptive.rule import AdaptiveRule
 from radial_attn.ops.far_field import FarField
@@ -77,6 +80,10 @@ def build(spec):
         elif "adaptive" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
             next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
+        elif "packed" in more:
+            ends = torch.tensor([0, 100, 256])
+            plan = backend.plan_varlen(VarlenLayout(ends, ends, (None, None), 1), x, x, gradients=True)
+            plan.backward(x, x, x, None, 1.0, Outcome(*plan.forward(x, x, x, None, 1.0), x, lse))
         elif "backward" in more:
             backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
         else:

@@ -36,6 +36,8 @@ def test_every_portable_kernel_fits(arch):
     variants += ("bfloat16:128:128:quality",)
     if arch not in (80, 89):  # for those, adaptive attention's many kernels are the same as for sm86
         variants += ("bfloat16:128:128:adaptive",)
+    if arch in (86, 90):
+        variants += ("bfloat16:128:128:packed", "float16:256:128:packed")
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
         assert arch != 100 or kernel["name"] != "attention_kernel" or not kernel["stack"], spec
@@ -50,4 +52,5 @@ def test_the_hopper_kernel_compiles():
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
         assert kernel["products"] in ([], ["wgmma"]) or "adaptive" in spec, spec  # the tree's products are small
         assert not kernel["unused_barriers"], spec
-        assert kernel["stack"] <= 128, spec  # more would mean that an accumulator was spilled
+        # More would mean that an accumulator was spilled. The tree's widest launches have half the registers.
+        assert kernel["stack"] <= (256 if kernel["name"] == "_halve_large" else 128), spec

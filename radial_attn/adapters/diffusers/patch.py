@@ -231,7 +231,7 @@ class Patch:
 
     def _kept_dense(self, routes: Routes, reason: str) -> Routes:
         self.runtime.warn(f"attention ran dense because {reason}")
-        stock = Route(routes.grid.tokens)
+        stock = Route(routes.grid.tokens, causal=routes.grid.causal)
         return replace(routes, no_gain=reason, stock=stock, dense=stock)
 
     @torch.compiler.disable
@@ -240,7 +240,7 @@ class Patch:
         if forward is None or forward.thread != threading.get_ident():
             raise InputError("two threads ran one patched transformer at once; give each thread its own pipeline")
         self._count(forward)
-        checks = [site.layer.mask_is_padding for site in self.sites if site.layer.mask_is_padding is not None]
+        checks = [site.layer.mask_fits for site in self.sites if site.layer.mask_fits is not None]
         self._forward = None
         if self.sharding is not None:
             self.sharding.shards = None
@@ -248,6 +248,8 @@ class Patch:
             for site in self.sites:
                 site.layer.start(None)
         if checks and not torch.stack([check.to(checks[0].device) for check in checks]).all():
+            if isinstance(forward, _Planned) and (causal := forward.routes.grid.causal):
+                raise InputError(f"the model's mask is not causal in chunks of {causal} tokens; correct the grid")
             raise InputError(
                 "the attention mask hides keys in mid-sequence, and radial attention takes only padding at the end; "
                 "move the padding there, or remove the patch"

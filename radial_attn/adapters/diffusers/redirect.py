@@ -71,7 +71,7 @@ class Layer:
         self.called = False
         self.intercepted = False
         self.other_modes: list[type] = []  # other tools' function modes, which have the first say on the attention call
-        self.mask_is_padding: Tensor | None = None  # stays on the device until the forward ends
+        self.mask_fits: Tensor | None = None  # whether the mask is padding, or the causal one; read at the end
 
 
 class Redirect(TorchFunctionMode):
@@ -116,7 +116,10 @@ class Redirect(TorchFunctionMode):
             return stock(query, key, value)
         route, shards = redirection.route, redirection.shards
         _check_call(redirection, query, dropout_p, is_causal)
-        kv_lengths = self._lengths(attn_mask, query.shape[0], route.tokens)
+        if route.causal is None:
+            kv_lengths = self._lengths(attn_mask, query.shape[0], route.tokens)
+        else:
+            kv_lengths, self.layer.mask_fits = None, _is_causal_mask(attn_mask, route.tokens, route.causal)
         self.layer.intercepted = True
         factor = query.shape[3] ** -0.5 if scale is None else scale
 
@@ -148,7 +151,7 @@ class Redirect(TorchFunctionMode):
                 f"radial attention takes only a boolean key-padding mask, [batch, 1, 1, {tokens}], not {mask.dtype} "
                 f"{list(mask.shape)}; drop the mask, or remove the patch"
             )
-        self.layer.mask_is_padding = (keys[:, :-1] >= keys[:, 1:]).all()
+        self.layer.mask_fits = (keys[:, :-1] >= keys[:, 1:]).all()
         return keys.sum(1, dtype=torch.int32) + (tokens - keys.shape[1])
 
 
@@ -177,11 +180,22 @@ def _shape(layer_key: Tensor, text_mask: Tensor | None, query: Tensor, key: Tens
     return query.new_empty((*query.transpose(1, 2).shape[:-1], value.shape[-1])).transpose(1, 2)
 
 
+def _is_causal_mask(mask: Tensor | None, tokens: int, causal: int) -> Tensor:
+    """Whether the first and the last query of each chunk see what they should. The whole mask is too large to read."""
+    if mask is None or mask.dtype != torch.bool or mask.shape[-2:] != (tokens, tokens):
+        got = "none" if mask is None else f"{mask.dtype} {list(mask.shape)}"
+        raise InputError(
+            f"the grid has causal chunks, so the model must pass a boolean mask of {tokens} x {tokens}, and it passes "
+            f"{got}; correct the grid"
+        )
+    chunk = torch.arange(tokens, device=mask.device) // causal
+    firsts, lasts = (mask[..., at::causal, :] == (chunk <= chunk[at::causal, None]) for at in (0, causal - 1))
+    return firsts.all() & lasts.all()
+
+
 def _check_call(redirection: Redirection, query: Tensor, dropout_p: float, is_causal: bool) -> None:
     if dropout_p != 0 or is_causal:
-        raise InputError(
-            "radial attention has no dropout and no causal mask, and this model asks for one; remove the patch"
-        )
+        raise InputError("the patch takes no dropout and no is_causal, and this model asks for one; remove the patch")
     tokens, shards = redirection.route.tokens, redirection.shards
     most = tokens if shards is None else tokens - redirection.video_end + shards.size
     least = redirection.video_end if redirection.text_padding == "trimmed" else most

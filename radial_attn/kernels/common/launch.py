@@ -1,5 +1,6 @@
 """The host-side pieces that the kernels' launchers share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,21 +32,57 @@ class Tiles(NamedTuple):
 
     def arguments(self, q: Tensor, k: Tensor, kv_lengths: Tensor | None) -> dict[str, Tensor | int]:
         """The kernel arguments that say which keys each program reads."""
-        # One compiled kernel serves calls with and without lengths, so the pointer is always a real one.
-        lengths = self.indptr if kv_lengths is None else clamp_lengths(kv_lengths, k.shape[1])
         return {
             "indptr": self.indptr,
             "indices": self.indices,
             "order": self.order,
-            "kv_lengths": lengths,
-            "has_lengths": int(kv_lengths is not None),
             "rows": self.rows,
             "head_rows": self.order.stride(0) if self.per_head else 0,
-            "heads": q.shape[2],
-            "group": q.shape[2] // k.shape[2],
-            "q_tokens": q.shape[1],
-            "kv_tokens": k.shape[1],
+            **_size_arguments(q, k, kv_lengths, self.indptr),
         }
+
+
+class VarlenTiles(NamedTuple):
+    """The arrays of a `TileRows` on the device, and for each query the end of the keys that it may see."""
+
+    indptr: Tensor
+    indices: Tensor
+    row_bounds: Tensor
+    column_bounds: Tensor
+    key_ends: Tensor
+    side: int
+    is_causal: bool
+
+    @classmethod
+    def of(cls, arrays: Sequence[Tensor], key_ends: Tensor, side: int, is_causal: bool) -> "VarlenTiles":
+        indptr, indices, row_bounds, column_bounds = arrays
+        # With no tiles, `indices` is never read, but must have an address.
+        return cls(indptr, indices if len(indices) else indptr, row_bounds, column_bounds, key_ends, side, is_causal)
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_bounds) - 1
+
+    def arguments(self, q: Tensor, k: Tensor, kv_lengths: Tensor | None) -> dict[str, Tensor | int]:
+        """The kernel arguments that say which keys each program reads."""
+        return {
+            **{name: array for name, array in self._asdict().items() if isinstance(array, Tensor)},
+            "rows": self.rows,
+            "head_rows": self.rows if len(self.indptr) - 1 > self.rows else 0,
+            **_size_arguments(q, k, kv_lengths, self.indptr),
+        }
+
+
+def _size_arguments(q: Tensor, k: Tensor, kv_lengths: Tensor | None, unread: Tensor) -> dict[str, Tensor | int]:
+    """One compiled kernel serves calls with and without lengths, so `unread` stands in for those that are not given."""
+    return {
+        "kv_lengths": unread if kv_lengths is None else clamp_lengths(kv_lengths, k.shape[1]),
+        "has_lengths": int(kv_lengths is not None),
+        "heads": q.shape[2],
+        "group": q.shape[2] // k.shape[2],
+        "q_tokens": q.shape[1],
+        "kv_tokens": k.shape[1],
+    }
 
 
 class Slope(NamedTuple):

@@ -52,6 +52,12 @@ def test_draw_mask(run):
     assert Image.open("mask.png").width > 300
 
 
+def test_key_cache(run, capsys):
+    run("key_cache", 8, 32, "--tokens-per-frame", 256, "--new-frames", 1, "--heads", 1, "--calls", 1)
+    short, long = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
+    assert (short[0], long[0]) == ("8", "32") and float(long[1]) < float(short[1]) < 1
+
+
 def test_own_tensors(run):
     names = run("own_tensors")
     assert names["layout"].density < 0.7 and (names["out"] - names["expected"]).abs().max() < 0.01

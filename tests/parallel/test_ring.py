@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.utils.import_utils import compare_versions
 
 import radial_attn
 from radial_attn import BlockLayout, InputError, radial_layout
@@ -63,7 +64,8 @@ def calls():
     any_layout()
     only_kept_blocks_travel()
     transformers()
-    if dist.get_world_size() % 2 == 0:
+    ranks = dist.get_world_size()
+    if ranks == 2 or (ranks == 4 and compare_versions("diffusers", ">=", "0.37")):  # before, it refuses the hybrid
         context_parallelism()
 
 

@@ -84,15 +84,13 @@ def _summarise(
     total = tl.sum(weights)
     weights /= total
     entropy = tl.log2(total) - tl.sum(weights * scores)
-    key = tl.sum(keys * weights[:, None], 0)
+    tl.store(vectors, tl.where(is_ordered, tl.sum(keys * weights[:, None], 0), 0.0))
     k_mean, k_variance = _mean_and_variance(keys)
+    tl.store(vectors + 2 * plane, tl.where(is_ordered, k_mean, 0.0))
     values = values.to(tl.float32)
-    value = tl.sum(values * weights[:, None], 0)
+    tl.store(vectors + plane, tl.where(is_ordered, tl.sum(values * weights[:, None], 0), 0.0))
     _, v_variance = _mean_and_variance(values)
 
-    tl.store(vectors, tl.where(is_ordered, key, 0.0))
-    tl.store(vectors + plane, tl.where(is_ordered, value, 0.0))
-    tl.store(vectors + 2 * plane, tl.where(is_ordered, k_mean, 0.0))
     deviation = tl.sqrt(tl.sum(k_variance * q_variance)) * scale  # of the scores, about those at the mean query
     tl.store(shares + head * runs * RUN + place, weights / (deviation * deviation / _SLOPE_VARIANCE + 1.0))
     lift = deviation * (_LIFT * LOG2_E)

@@ -43,12 +43,12 @@ def true_recalls():
     found = []
 
     def watching(attention):
-        def watched(q, k, v, masks, kv_lengths, scale, backend, far_field, choice=None):
+        def watched(q, k, v, masks, kv_lengths, scale, backend, far_field, choice=None, **options):
             kept = masks.to_token_mask() if choice is None else masks.to_token_mask()[choice]
             weights = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1) * scale).softmax(-1)
             found.append((weights * kept).sum(-1).mean(-1).amin(0))
             chosen = {} if choice is None else {"choice": choice}
-            return attention(q, k, v, masks, kv_lengths, scale, backend, far_field=far_field, **chosen)
+            return attention(q, k, v, masks, kv_lengths, scale, backend, far_field=far_field, **chosen, **options)
 
         return watched
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from radial_attn.cli import main
@@ -56,6 +57,13 @@ def test_key_cache(run, capsys):
     run("key_cache", 8, 32, "--tokens-per-frame", 256, "--new-frames", 1, "--heads", 1, "--calls", 1)
     short, long = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
     assert (short[0], long[0]) == ("8", "32") and float(long[1]) < float(short[1]) < 1
+
+
+def test_ring_scaling(run, capsys):
+    run("ring_scaling", "--frames", 12, "--tokens-per-frame", 128, "--heads", 2, "--gpus", 2, 4, "--node", 2)
+    one, ulysses, hybrid = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
+    assert [row[:2] for row in (one, ulysses, hybrid)] == [["1", "1"], ["2", "1"], ["4", "2"]]
+    assert float(ulysses[5]) == 0 < float(hybrid[5]) and not torch.distributed.is_initialized()
 
 
 def test_own_tensors(run):

@@ -5,6 +5,7 @@ places before its own, while those of the next turn arrive. They come straight f
 round the ring, so that no rank receives a block that its own rows skip.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -66,11 +67,12 @@ def ring_attention(
     tokens, heads = sum(shards.sizes) + q.shape[1] - shards.size, q.shape[2]
     if (layout.q_tokens, layout.kv_tokens) != (tokens, tokens) or layout.heads not in (None, 1, heads):
         raise InputError(f"the ranks hold {tokens} tokens of {heads} heads, and {layout!r} does not fit them")
-    schedule = _schedule(layout, shards.sizes, shards.rank, degree, heads, q.device)
-    return shards.attend(partial(_attend, schedule, shards.group, kv_lengths, scale, backend), q, k, v, schedule.cuts)
+    schedule = schedule_of(layout, shards.sizes, shards.rank, degree, heads, q.device)
+    attend = partial(attend_in_turns, schedule, partial(_start, shards.group), kv_lengths, scale, backend)
+    return shards.attend(attend, q, k, v, schedule.cuts)
 
 
-class _Turn(NamedTuple):
+class Turn(NamedTuple):
     """What one rank does in one turn. Ranks are numbered in their group, and `sent` counts within its segment."""
 
     hop: Hop | None
@@ -80,15 +82,15 @@ class _Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class Schedule:
     cuts: tuple[int, ...]
-    turns: list[_Turn]
+    turns: list[Turn]
 
 
 @lru_cache(maxsize=4)  # the dense and the sparse layout of two sizes
-def _schedule(
+def schedule_of(
     layout: BlockLayout, sizes: tuple[int, ...], rank: int, degree: int, heads: int, device: torch.device
-) -> _Schedule:
+) -> Schedule:
     plan, width = RingPlan.of(layout, sum(sizes), degree), len(sizes) // degree
     own, share = divmod(rank, width)
     counts, turns = deal(heads, width), []
@@ -97,13 +99,13 @@ def _schedule(
         sender, receiver = (own - turn) % degree, (own + turn) % degree
         hop, sent = plan.hop(own, sender, own_heads), plan.keys(receiver, own) - plan.ends[own]
         hop = hop and hop._replace(keys=hop.keys.to(device))
-        turns.append(_Turn(hop, sender * width + share, sent.to(device), receiver * width + share))
-    return _Schedule(plan.ends[1:-1], turns)
+        turns.append(Turn(hop, sender * width + share, sent.to(device), receiver * width + share))
+    return Schedule(plan.ends[1:-1], turns)
 
 
-def _attend(
-    schedule: _Schedule,
-    group: "dist.ProcessGroup | None",
+def attend_in_turns(
+    schedule: Schedule,
+    start: Callable[[Turn, Tensor], tuple[Tensor, list["dist.Work"]]],
     kv_lengths: Tensor | None,
     scale: float,
     backend: str,
@@ -111,12 +113,12 @@ def _attend(
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    """The tensors are one segment's."""
+    """The tensors are one segment's. `start` begins a turn's transfers, as `_start` does."""
     out = torch.zeros(q.shape, dtype=torch.promote_types(q.dtype, torch.float32), device=q.device)
     lse, both = torch.full_like(out[..., :1], -torch.inf), torch.stack([k, v])
     arrived = both[:, :, schedule.turns[0].sent]
     for turn, following in zip(schedule.turns, [*schedule.turns[1:], None], strict=True):
-        arriving, transfers = (arrived, []) if following is None else _start(following, both, group)
+        arriving, transfers = (arrived, []) if following is None else start(following, both)
         if turn.hop is not None:
             lengths = None if kv_lengths is None else torch.searchsorted(turn.hop.keys, kv_lengths.long())
             part, part_lse = sparse_attention(
@@ -132,7 +134,7 @@ def _attend(
     return out.to(q.dtype)
 
 
-def _start(turn: _Turn, both: Tensor, group: "dist.ProcessGroup | None") -> tuple[Tensor, list["dist.Work"]]:
+def _start(group: "dist.ProcessGroup | None", turn: Turn, both: Tensor) -> tuple[Tensor, list["dist.Work"]]:
     """Start a turn's transfers of `[2, batch, tokens, heads, head_dim]`, and return the buffer that they will fill."""
     count = 0 if turn.hop is None else len(turn.hop.keys)
     arriving, leaving = both.new_empty((*both.shape[:2], count, *both.shape[3:])), both.index_select(2, turn.sent)

@@ -89,6 +89,35 @@ def test_the_busiest_segment_is_near_the_mean(frames, frame, text, pattern, degr
         assert sum(work) == len(layout.indices) and max(work) <= 1.15 * sum(work) / degree
 
 
+@pytest.mark.gpu
+def test_nccl_at_a_world_size_of_one():
+    layout = radial_layout(13, 770, 30, "hunyuan")
+    q, k, v = torch.randn(3, 2, layout.tokens, 3, 128, device="cuda", dtype=torch.bfloat16)
+    lengths = torch.tensor([layout.tokens, layout.tokens - 20], device="cuda")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        got = ring_attention(q, k, v, layout, Shards.of(13 * 770), 1, lengths)
+    finally:
+        dist.destroy_process_group()
+    assert torch.equal(got, radial_attn.sparse_attention(q, k, v, layout, lengths))
+
+
+@pytest.mark.gpu
+def test_each_ranks_turns_on_the_kernels():
+    layout = radial_layout(13, 770, 30, "hunyuan")
+    q, k, v = torch.randn(3, 1, layout.tokens, 2, 128, device="cuda", dtype=torch.bfloat16)
+    lengths, both = torch.tensor([layout.tokens - 20], device="cuda"), torch.stack([k, v])
+    want = radial_attn.sparse_attention(q.double(), k.double(), v.double(), layout, lengths)
+    for rank in range(4):
+        schedule = ring.schedule_of(layout, (2503, 2503, 2502, 2502), rank, 4, 2, q.device)
+        own = slice(*(0, *schedule.cuts, None)[rank : rank + 2])
+        segment = (t[:, own] for t in (q, k, v))
+        got = ring.attend_in_turns(
+            schedule, lambda turn, _: (both[:, :, turn.hop.keys], []), lengths, 128**-0.5, "auto", *segment
+        )
+        assert (got - want[:, own]).norm() < 8e-3 * want[:, own].norm()
+
+
 def transformers():
     hunyuan = tiny.hunyuan_transformer(num_attention_heads=3, image_condition_type="token_replace")
     for model in (tiny.wan_transformer(num_attention_heads=3), tiny.wan_vace().transformer, hunyuan):

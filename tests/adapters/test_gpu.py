@@ -8,6 +8,7 @@ from torch._inductor.cudagraph_trees import get_manager
 import radial_attn
 from radial_attn.backends import BACKENDS, Problem
 from tests import tiny
+from tests.adapters import test_newer_families as newer
 from tests.adapters.oracle import FRAME, FRAMES, distance, forward, generate, masked
 from tests.adapters.test_composition import group_offload, set_up
 
@@ -160,3 +161,36 @@ def test_the_adaptive_pattern_under_inductor_and_cuda_graphs(how):
     assert handle.report().error.mean == pytest.approx(eager.report().error.mean, rel=0.25)
     assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
     assert how == "blocks" or get_manager(0, create_if_none_exists=False).graph_counter
+
+
+@pytest.mark.parametrize("pattern", ["hunyuan", "adaptive"])
+@pytest.mark.parametrize("how", ["blocks", "reduce-overhead"])
+def test_a_model_whose_prompt_is_not_padded(how, pattern, monkeypatch):
+    """With `compile=True`, a new length of prompt compiles neither a graph nor an attention kernel."""
+    import triton
+
+    def run(prompt):
+        return newer.run(pipe, 3, prompt, **newer.H3)
+
+    torch.compiler.reset()
+    counters.clear()
+    pipe = newer.minimax_h3(attention_head_dim=128).to(DEVICE)
+    pipe.transformer.to(torch.bfloat16)
+    settings = {"pattern": pattern, "backend": fastest(), "dense_steps": 1, "dense_layers": 0}
+    built, prompts = [], ("a cat", "a dog on a road", "a fox trots through fresh snow")
+    with radial_attn.apply(pipe, **settings) as eager:
+        wanted = [run(prompts[0])]
+        with monkeypatch.context() as patch:
+            patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **kernel: built.append(kernel["repr"]))
+            wanted += map(run, prompts[1:])
+    assert not built
+
+    handle = radial_attn.apply(pipe, compile=how == "blocks", **settings)
+    if how != "blocks":
+        pipe.transformer.compile(mode=how)
+    graphs = []
+    for prompt, want in zip(prompts[:2], wanted, strict=False):
+        assert distance(run(prompt), want) < 0.05
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert handle.report().sparse_calls == eager.report().sparse_calls > 0
+    assert graphs[0] and (how != "blocks" or (graphs[0] == graphs[1] and not counters["graph_break"]))

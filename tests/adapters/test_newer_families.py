@@ -42,9 +42,9 @@ def run(pipe, steps=1, prompt="a cat", **arguments):
     return torch.cat([tensor.flatten() for part in parts for tensor in part])
 
 
-def minimax_h3():
+def minimax_h3(**config):
     """Without the blocks that decode."""
-    whole = tiny_newer.minimax_h3()
+    whole = tiny_newer.minimax_h3(**config)
     blocks = whole.blocks
     del blocks.sub_blocks["decode"]
     pipe = blocks.init_pipeline()

@@ -44,8 +44,10 @@ NODE_CLASS_MAPPINGS = {}
 
 @node(("MODEL",), config=TEXT)
 def TinyModel(config):
-    config = comfy.model_detection.model_config_from_unet_config(json.loads(config))
-    config.set_inference_dtype(torch.float32, None)
+    fields = json.loads(config)
+    dtype = getattr(torch, fields.pop("precision", "float32"))
+    config = comfy.model_detection.model_config_from_unet_config(fields)
+    config.set_inference_dtype(dtype, None)
     model, generator = config.get_model({}), torch.Generator().manual_seed(0)
     for name, weight in model.diffusion_model.state_dict().items():
         weight.normal_(generator=generator).mul_(weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)

@@ -63,12 +63,12 @@ def sparse_counts(log):
     return [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of (\d+) calls ran sparse", log)]
 
 
-def check(server, flow, sample, ours=None, expected=None):
+def check(server, flow, sample, ours=None, expected=None, share=0.01):
     """`sample` gives the same with the node as with the mask, and something else with neither. Returns the log."""
     actual, log = server.run(flow, sample(ours or flow.ours(flow.model)))
     wanted = server.run(flow, sample(expected or flow.masked(flow.model)))[0]
     dense = server.run(flow, sample(flow.model))[0]
-    assert (actual - wanted).norm() < 0.01 * (dense - wanted).norm()
+    assert (actual - wanted).norm() < share * (dense - wanted).norm()
     return log
 
 
@@ -101,6 +101,21 @@ def test_quality_alone_is_enough(server):
     assert values.isfinite().all()
     if not torch.cuda.is_available():
         assert "adaptive, quality fast" in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_wan_on_the_gpu_kernels(server, precision):
+    config = {**WAN.config, "dim": 256, "precision": precision}
+    flow = Workflow(replace(WAN, config=config, latents=[latent(16, 128)]))
+    radial = flow.ours(flow.model, {**RADIAL, "backend": "auto"})
+    log = check(server, flow, flow.sample, radial, flow.masked(flow.model, (128,)), share=0.5)
+    assert re.search("2 calls on (hopper|triton)", log)
+
+    dense, masked = (server.run(flow, flow.sample(model))[0] for model in (flow.model, radial))
+    adaptive, log = server.run(flow, flow.sample(flow.ours(flow.model, {"quality": "balanced"})))
+    assert re.search("calls on (hopper|triton), density .*, adaptive, quality balanced", log)
+    assert (adaptive - dense).norm() < (masked - dense).norm()
 
 
 def test_two_chained_samplers_warm_up_once(server):

@@ -27,6 +27,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def overridden_arch(monkeypatch):
+    """Under TRITON_OVERRIDE_ARCH=sm89 the portable kernels take an RTX card's path, on whatever GPU there is."""
+    if arch := os.environ.get("TRITON_OVERRIDE_ARCH"):
+        for module in ("backends.portable", "ops.adaptive.arrangement", "ops.far_field", "ops.recall"):
+            monkeypatch.setattr(f"radial_attn.{module}.arch_of", lambda device: int(arch.removeprefix("sm")))
+
+
 class RootIsNoPackage:
     """The `__init__.py` at the root is for ComfyUI. pytest would import it under the name of the clone's folder."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from radial_attn.backends.base import Feature, Gradients, Outcome, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
+from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
 from radial_attn.kernels.configs import TileConfig, portable_config
 
@@ -38,9 +39,23 @@ class Portable(TiledBackend):
     def forward(
         self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
+        return self._attend(plan, q, k, v, kv_lengths, scale)
+
+    def _attend(
+        self,
+        tiles: Tiles,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        reordering: Reordering | None = None,
+    ) -> tuple[Tensor, Tensor]:
         from radial_attn.kernels.portable.forward import attention
 
-        return attention(q, k, v, plan, kv_lengths, scale, self.int8, arch_of(q.device))
+        arch = arch_of(q.device)
+        build = build_for(q, tiles, self.int8, arch)
+        return attention(q, k, v, tiles, kv_lengths, scale, self.int8, arch, build, reordering)
 
     def forward_with_pools(
         self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
@@ -62,9 +77,9 @@ class Portable(TiledBackend):
         pools: Pools,
         reordering: Reordering,
     ) -> None:
-        from radial_attn.kernels.portable import far_field, forward
+        from radial_attn.kernels.portable import far_field
 
-        result = forward.attention(q, k, v, tiles, kv_lengths, scale, self.int8, arch_of(q.device), reordering)
+        result = self._attend(tiles, q, k, v, kv_lengths, scale, reordering)
         far_field.extend(q, pools, *result, scale, arch_of(q.device), reordering)
 
     def backward(

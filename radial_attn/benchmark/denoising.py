@@ -13,7 +13,7 @@ from radial_attn.adapters import apply
 from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_block
 from radial_attn.adapters.fp8 import check_fp8, quantize_linears
 from radial_attn.backends import Problem, choose_backend
-from radial_attn.benchmark.timing import time_call
+from radial_attn.backends.stopwatch import time_call
 from radial_attn.errors import BackendError, InputError
 from radial_attn.families import FAMILIES, PRESETS, Preset
 from radial_attn.runtime.settings import Settings

@@ -1,31 +1,13 @@
 """Timing several contenders fairly on one device."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 
 import torch
 
+from radial_attn.backends.stopwatch import time_call
+
 _ROUNDS = 4
-
-
-def time_call(call: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds for one call, including all the device work that it queues.
-
-    Example:
-        >>> time_call(lambda: torch.ones(8).sum(), torch.device("cpu")) > 0
-        True
-    """
-    if device.type != "cuda":
-        begun = time.perf_counter()
-        call()
-        return (time.perf_counter() - begun) * 1e3
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
 
 
 def interleaved_medians(

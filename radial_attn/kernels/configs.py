@@ -3,6 +3,20 @@
 from typing import NamedTuple
 
 
+class Build(NamedTuple):
+    """One way to compile the portable forward kernel.
+
+    Attributes:
+        warps: For a tile of 128 queries. With 4, each fragment of K and V that a warp reads serves twice the queries.
+        stages: Those of the main loop's pipeline.
+        keys: How many of a tile's keys are multiplied at a time. Fewer leave registers for the queries of 4 warps.
+    """
+
+    warps: int
+    stages: int
+    keys: int
+
+
 class TileConfig(NamedTuple):
     """Sizes are the largest that a kernel takes. A layout with smaller blocks gets smaller tiles.
 
@@ -12,8 +26,9 @@ class TileConfig(NamedTuple):
         dq: The same for the kernel of Q's gradient.
         dkv: Keys and queries in a tile of the kernel of K's and V's gradients.
         warps: For a tile of 128 queries, the fewest that hold it without spilling.
-        stages: The tiles of K, and of V, that are in flight in the forward kernel.
         tma: Whether tiles can be loaded by TMA.
+        builds: Those of the portable forward kernel that are timed on first use. Short calls take the first.
+        int8_builds: The same for 8-bit Q and K.
     """
 
     smallest: int
@@ -21,17 +36,37 @@ class TileConfig(NamedTuple):
     dq: tuple[int, int]
     dkv: tuple[int, int]
     warps: int
-    stages: int
     tma: bool
+    builds: tuple[Build, ...] = ()
+    int8_builds: tuple[Build, ...] = ()
 
 
-# Three stages are all that fit beside Q in shared memory.
-SM90 = TileConfig(64, forward=(128, 128), dq=(128, 128), dkv=(128, 64), warps=4, stages=3, tma=True)
+SM90 = TileConfig(64, forward=(128, 128), dq=(128, 128), dkv=(128, 64), warps=4, tma=True)
+SM90_STAGES = 3  # the tiles of K, and of V, that are in flight. No more fit beside Q in shared memory.
 
-_SM80 = TileConfig(32, forward=(128, 64), dq=(64, 64), dkv=(64, 64), warps=8, stages=2, tma=False)
-# By the first compute capability that an entry serves. Only sm90's has been tuned; the others are chosen to fit
-# without spilling.
-PORTABLE = {0: _SM80, 90: _SM80._replace(warps=4, tma=True), 100: _SM80._replace(tma=True)}
+_SM80 = TileConfig(
+    32,
+    forward=(128, 64),
+    dq=(64, 64),
+    dkv=(64, 64),
+    warps=8,
+    tma=False,
+    builds=(Build(4, 3, 16), Build(4, 2, 16), Build(8, 3, 64)),
+    int8_builds=(Build(4, 3, 16), Build(4, 3, 32), Build(8, 3, 64)),
+)
+
+
+def _with_tma(*builds: Build) -> TileConfig:
+    return _SM80._replace(warps=builds[0].warps, tma=True, builds=builds, int8_builds=builds)
+
+
+# By the first compute capability that an entry serves. Only sm90's was measured on its own GPU.
+PORTABLE = {
+    0: _SM80,
+    90: _with_tma(Build(4, 2, 64)),
+    100: _with_tma(Build(8, 2, 64), Build(8, 3, 64)),
+    120: _with_tma(Build(8, 2, 64), Build(4, 2, 16), Build(4, 3, 16)),
+}
 
 
 def portable_config(arch: int) -> TileConfig:

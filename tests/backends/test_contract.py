@@ -239,6 +239,12 @@ def test_the_way_of_loading_that_older_gpus_use(ours, dim, monkeypatch):
     ours.check(*ours.inputs(700, dim=dim, batch=2), scattered(700), kv_lengths=lengths(700, 333))
 
 
+def test_tokens_too_far_apart_for_32_bit_offsets_are_copied():
+    strided = pytest.importorskip("radial_attn.kernels.portable.tiles").strided
+    near, far = (torch.empty_strided((1, 128, 1, 64), (0, step, 64, 1), device="meta") for step in (2**20, 2**25))
+    assert strided(near)[0] is near and strided(far)[1][1] == 64
+
+
 @pytest.mark.gpu
 def test_no_host_sync_even_on_a_new_layout(ours):
     q, k, v = ours.inputs(300)

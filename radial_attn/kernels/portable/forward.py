@@ -9,7 +9,7 @@ from torch import Tensor
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
-from radial_attn.kernels.configs import portable_config
+from radial_attn.kernels.configs import Build
 from radial_attn.kernels.portable.tiles import (
     HeadSlice,
     can_use_tma,
@@ -17,7 +17,6 @@ from radial_attn.kernels.portable.tiles import (
     reordered_rows,
     source,
     store_tile,
-    warps_for,
 )
 
 
@@ -34,13 +33,23 @@ def _factor(q_factor: tl.tensor, k_scales: "tl.tensor | None", column: tl.tensor
 
 @triton.jit
 def _edge_qk(
-    q: tl.tensor, k: HeadSlice, row: Row, length: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr, TMA: tl.constexpr
+    q: tl.tensor,
+    k: HeadSlice,
+    row: Row,
+    length: tl.tensor,
+    first: tl.tensor,
+    KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+    DIM: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
+    """The products with `STEP` keys of the edge tile, from its key `first` on."""
     if q.dtype == tl.int8:  # int8 keys were stored with the window already slid
-        keys = load_tile(k, tl.maximum(row.edge, 0) * KEYS, None, KEYS, DIM, q.shape[1], TMA)
+        keys = load_tile(k, tl.maximum(row.edge, 0) * KEYS + first, None, STEP, DIM, q.shape[1], TMA)
     else:
-        keys = load_tile(k, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
-    return tl.where(tl.arange(0, KEYS)[None, :] >= row.edge_skip, tl.dot(q, keys.T).to(tl.float32), float("-inf"))
+        keys = load_tile(k, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
+    is_own = first + tl.arange(0, STEP)[None, :] >= row.edge_skip
+    return tl.where(is_own, tl.dot(q, keys.T).to(tl.float32), float("-inf"))
 
 
 @triton.jit
@@ -66,6 +75,7 @@ def _mainloop(
     row: Row,
     length: tl.tensor,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
     DIM: tl.constexpr,
     TMA: tl.constexpr,
     FROZEN: tl.constexpr,
@@ -73,23 +83,32 @@ def _mainloop(
     """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
     acc, row_sum = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0]], tl.float32)
     edge_factor = _factor(q_factor, k_scales, tl.maximum(row.edge, 0))
-    row_max = tl.max(_edge_qk(q, k, row, length, KEYS, DIM, TMA), 1) * edge_factor
+    # The window's last keys are always the edge tile's own.
+    row_max = tl.max(_edge_qk(q, k, row, length, KEYS - STEP, KEYS, STEP, DIM, TMA), 1) * edge_factor
     row_max = tl.where(row.edge < 0, 0.0, row_max)
 
+    # A column that was loaded a turn ahead costs no stage, so that every stage holds tiles of K and V.
+    upcoming = 0 if TMA else tl.load(row.inner, mask=row.count > 0, other=0)
     for j in range(row.count):
-        column = tl.load(row.inner + j)
-        qk = tl.dot(q, load_tile(k, column * KEYS, None, KEYS, DIM, q.shape[1], TMA).T).to(tl.float32)
-        p, acc, row_sum, row_max = _online_softmax(
-            qk, _factor(q_factor, k_scales, column), acc, row_sum, row_max, FROZEN
-        )
-        values = load_tile(v, column * KEYS, None, KEYS, DIM, q.shape[1], TMA)
-        acc = tl.dot(p.to(values.dtype), values, acc)
+        if TMA:
+            column = tl.load(row.inner + j)
+        else:
+            column, upcoming = upcoming, tl.load(row.inner + j + 1)  # the edge's column follows the last
+        factor = _factor(q_factor, k_scales, column)
+        for first in tl.static_range(0, KEYS, STEP):
+            at = column * KEYS + first
+            qk = tl.dot(q, load_tile(k, at, None, STEP, DIM, q.shape[1], TMA).T).to(tl.float32)
+            p, acc, row_sum, row_max = _online_softmax(qk, factor, acc, row_sum, row_max, FROZEN)
+            values = load_tile(v, at, None, STEP, DIM, q.shape[1], TMA)
+            acc = tl.dot(p.to(values.dtype), values, acc)
 
     # Before the loop, the edge's tiles would hold their shared memory throughout it.
-    qk = _edge_qk(q, k, row, length, KEYS, DIM, TMA)
-    p, acc, row_sum, row_max = _online_softmax(qk, edge_factor, acc, row_sum, row_max, FROZEN)
-    values = load_tile(v, row.edge_at, length, KEYS, DIM, q.shape[1], TMA)
-    return tl.dot(p.to(values.dtype), values, acc), row_sum, row_max
+    for first in tl.range(0, KEYS, STEP, num_stages=1):
+        qk = _edge_qk(q, k, row, length, first, KEYS, STEP, DIM, TMA)
+        p, acc, row_sum, row_max = _online_softmax(qk, edge_factor, acc, row_sum, row_max, FROZEN)
+        values = load_tile(v, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
+        acc = tl.dot(p.to(values.dtype), values, acc)
+    return acc, row_sum, row_max
 
 
 @triton.jit(do_not_specialize=SIZE_ARGUMENTS)
@@ -115,6 +134,7 @@ def attention_kernel(
     kv_tokens: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
@@ -150,11 +170,11 @@ def attention_kernel(
 
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
     FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
-    acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, DIM, TMA, FROZEN)
+    acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, STEP, DIM, TMA, FROZEN)
     if FROZEN:
         finite = tl.sum(tl.abs(acc), 1) < float("inf")
         if tl.max(((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(tl.int32)) != 0:
-            acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, DIM, TMA, False)
+            acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, STEP, DIM, TMA, False)
 
     query = q_tile * QUERIES + tl.arange(0, QUERIES)
     empty = row_sum == 0
@@ -177,6 +197,7 @@ def attention(
     scale: float,
     int8: bool,
     arch: int,
+    build: Build,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89.
@@ -191,11 +212,12 @@ def attention(
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, None, None)
     use_tma = can_use_tma(arch, q, keys, v)
+    step = min(build.keys, tiles.width)
 
     attention_kernel[(batch * heads * tiles.rows,)](
         source(q, tiles.height, padded_dim, use_tma),
-        source(keys, tiles.width, padded_dim, use_tma),
-        source(v, tiles.width, padded_dim, use_tma),
+        source(keys, step, padded_dim, use_tma),
+        source(v, step, padded_dim, use_tma),
         out,
         lse,
         k_scales,
@@ -204,12 +226,13 @@ def attention(
         **tiles.arguments(q, k, kv_lengths),
         QUERIES=tiles.height,
         KEYS=tiles.width,
+        STEP=step,
         DIM=dim,
         PADDED_DIM=padded_dim,
         TMA=use_tma,
         reordering=() if reordering is None else reordering.argument(q),
         enable_fp_fusion=True,
-        num_warps=warps_for(arch, tiles.height),
-        num_stages=portable_config(arch).stages,
+        num_warps=build.warps if tiles.height == 128 else 4,
+        num_stages=build.stages,
     )
     return out, lse

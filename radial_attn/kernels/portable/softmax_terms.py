@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.portable.tiles import HeadSlice, load_tile
+from radial_attn.kernels.portable.tiles import HeadSlice, load_tile, strided
 
 PADDING = tl.constexpr(128)  # each row of terms is whole tiles long, so the kernels read it without a mask
 
@@ -57,9 +57,9 @@ def compute(out: Tensor, lse: Tensor, out_grad: Tensor, lse_grad: Tensor, scale:
     tiles = triton.cdiv(tokens, PADDING.value)
     terms = out.new_empty((batch, heads, 2, tiles * PADDING.value), dtype=torch.float32)
     _compute[(batch * heads * tiles,)](
-        (out, out.stride()),
+        strided(out),
         lse.contiguous(),
-        (out_grad, out_grad.stride()),
+        strided(out_grad),
         lse_grad.contiguous(),
         terms,
         scale,

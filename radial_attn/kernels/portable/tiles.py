@@ -10,6 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from radial_attn.kernels.common.launch import suits_tma, tma_geometry
 from radial_attn.kernels.configs import portable_config
 
+_LARGEST_SIDE = 256  # of any tile, in tokens or channels
+
 
 def can_use_tma(arch: int, *tensors: Tensor) -> bool:
     return portable_config(arch).tma and all(map(suits_tma, tensors))
@@ -24,6 +26,13 @@ def source(tensor: Tensor, tokens: int, padded_dim: int, use_tma: bool) -> Any:
     """The kernel argument from which `load_tile` reads tiles of `tokens` x `padded_dim`."""
     if use_tma:
         return TensorDescriptor(tensor, *tma_geometry(tensor), [1, 1, tokens, padded_dim])
+    return strided(tensor)
+
+
+def strided(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """A source that is read through pointers. Offsets within a tile are 32-bit, which saves registers."""
+    if _LARGEST_SIDE * (tensor.stride(1) + tensor.stride(3)) >= 2**31:
+        tensor = tensor.contiguous()
     return tensor, tensor.stride()
 
 
@@ -52,7 +61,7 @@ def load_tile(
         base, strides = batch_head.source
         base += batch_head.batch.to(tl.int64) * strides[0] + batch_head.head.to(tl.int64) * strides[2]
         token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-        within = token.to(tl.int64) * strides[1] + channel.to(tl.int64) * strides[3]
+        within = token * strides[1] + channel * strides[3]
         inside = channel < (PADDED_DIM if base.dtype.element_ty == tl.int8 else DIM)  # int8 keys are stored padded
         if tokens is not None:
             inside = inside & (at + token >= 0) & (at + token < tokens)

@@ -13,7 +13,7 @@ from torch import Tensor
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, VarlenTiles, tile_width
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, valid_keys
 from radial_attn.kernels.portable.softmax_terms import terms_of
-from radial_attn.kernels.portable.tiles import HeadSlice, load_tile, store_tile
+from radial_attn.kernels.portable.tiles import HeadSlice, load_tile, store_tile, strided
 
 _NO_KEY = tl.constexpr(2**31 - 1)
 
@@ -244,7 +244,7 @@ def extend(
 ) -> None:
     """Add the tiles to a contiguous output and log-sum-exp over other keys, in place."""
     varlen_kernel[(len(q) * q.shape[2] * tiles.rows,)](
-        *((t, t.stride()) for t in (q, k, v, out)),
+        *map(strided, (q, k, v, out)),
         lse,
         scale,
         **tiles.arguments(q, k, kv_lengths),
@@ -265,7 +265,7 @@ def gradients(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """These tiles' share of the gradients."""
-    sources, options = [(t, t.stride()) for t in (q, k, v, out_grad)], _options(by_query, q, v)
+    sources, options = [strided(t) for t in (q, k, v, out_grad)], _options(by_query, q, v)
     q_grad, k_grad, v_grad = (t.new_empty(t.shape) for t in (q, k, v))
     varlen_dq_kernel[(len(q) * q.shape[2] * by_query.rows,)](
         *sources, q_grad, terms, scale, **by_query.arguments(q, k, kv_lengths), **options, CAUSAL=by_query.is_causal

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Pools, Reordering, Tiles, new_lse
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
-from radial_attn.kernels.configs import SM90
+from radial_attn.kernels.configs import SM90_STAGES
 from radial_attn.kernels.sm90.mainloop import Pipelines, PoolTiles, mainloop, per_row
 from radial_attn.kernels.sm90.pipeline import (
     Descriptor,
@@ -35,7 +35,7 @@ from radial_attn.kernels.sm90.pipeline import (
 from radial_attn.kernels.sm90.reordering import HeadRows, gather_queries, head_rows_of, scatter_output
 from radial_attn.kernels.sm90.tiles import aligned_like, descriptor, launch_options, pad_dim, product_layout
 
-_STAGES = gl.constexpr(SM90.stages)
+_STAGES = gl.constexpr(SM90_STAGES)
 
 
 class _TileCoord(NamedTuple):

@@ -24,6 +24,7 @@ from radial_attn.masks.adaptive import AdaptiveSelector
 from radial_attn.masks.calibration import Calibration
 from radial_attn.masks.radial import RadialMask
 from radial_attn.ops.attention import check_call
+from radial_attn.runtime.race import HostAttention, raced
 from radial_attn.runtime.report import Report
 from radial_attn.runtime.route import CallRecord, DenseAttention, Route, Routes, attention_dtype
 from radial_attn.runtime.settings import Settings
@@ -203,12 +204,25 @@ class Runtime:
         self.step = self.driver = None
 
     def routes(
-        self, grid: TokenGrid, device: torch.device, dtype: torch.dtype, head_dim: int, gradients: bool, is_padded: bool
+        self,
+        grid: TokenGrid,
+        device: torch.device,
+        dtype: torch.dtype,
+        head_dim: int,
+        gradients: bool,
+        is_padded: bool,
+        host: HostAttention | None = None,
     ) -> Routes:
-        """The ways to run calls of this kind. What cannot run is refused here, before any dense step is paid for."""
+        """The ways to run calls of this kind. What cannot run is refused here, before any dense step is paid for.
+
+        Under `backend="auto"`, none of them is slower than `host`.
+        """
         problem = Problem(device, dtype, head_dim).needing(Feature.GRADIENTS, gradients)
-        key = grid, grid.columns, problem, is_padded
-        routes = self._routes.pop(key, None) or Routes.choose(grid, problem, is_padded, self._mask, self.settings)
+        key = grid, grid.columns, problem, is_padded, host
+        if (routes := self._routes.pop(key, None)) is None:
+            routes = Routes.choose(grid, problem, is_padded, self._mask, self.settings)
+            if host is not None and self.settings.backend == "auto" and not (gradients or self.settings.always_dense):
+                routes = raced(routes, problem, host)
         self._routes = {**dict(list(self._routes.items())[1 - _SIZES_KEPT :]), key: routes}
         self._latest = routes
         if routes.no_gain and not self.settings.always_dense:

@@ -67,6 +67,7 @@ class CountedCosts:
     """A second for a dense call, so that seconds count FLOPs."""
 
     device = CPU
+    dense_backend = "native"
 
     def backend(self, name):
         return BACKENDS["reference"]
@@ -104,6 +105,14 @@ def test_it_counts_the_calls_that_the_runtime_makes(settings):
             runtime.attention(x, x, x, layer=layer, grid=work.grid)
     _, row = estimate(work, CountedCosts(), {"given": Settings(**settings)})
     assert 1 / row.speedup == pytest.approx(1 - runtime.report().saved_share, abs=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_auto_keeps_a_dense_backend_that_is_faster(backend):
+    costs, work = CountedCosts(), Workload.of(replace(tiny_preset("wan2.1-14b", steps=4), width=64))
+    costs.dense_backend, costs.sparse = "sage", lambda settings, selector: 1.5
+    _, row = estimate(work, costs, {"given": Settings(pattern="adaptive", backend=backend)})
+    assert (row.speedup == 1 and "sage is faster" in row.note) if backend == "auto" else row.speedup < 1
 
 
 @pytest.mark.parametrize("name", ["wan2.1-14b", "hunyuan"])

@@ -14,6 +14,7 @@ from radial_attn.adapters.comfyui.padding import Padding
 from radial_attn.grid import TokenGrid
 from radial_attn.ops.attention import check_call, needs_gradients
 from radial_attn.runtime import Runtime
+from radial_attn.runtime.race import HostAttention
 from radial_attn.runtime.route import CallRecord, Routes, attention_dtype
 from radial_attn.runtime.runtime import torch_attention
 from radial_attn.runtime.tally import FinishedCall
@@ -45,15 +46,17 @@ class Forward:
     @torch.compiler.disable
     def __call__(self, func: Attention, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """`func` is ComfyUI's own attention. The other arguments are those that the model gave to it."""
-        stock = partial(func if self._previous is None else partial(self._previous, func), q, k, v, *args, **kwargs)
+        dense = func if self._previous is None else partial(self._previous, func)
+        stock = partial(dense, q, k, v, *args, **kwargs)
         if min(q.shape[-2], k.shape[-2]) < self._video.tokens:
             return stock()
         with host.own_allocations():
-            out = self._sparse(q, k, v, *args, **kwargs)
+            out = self._sparse(dense, q, k, v, *args, **kwargs)
         return stock() if out is None else out
 
     def _sparse(
         self,
+        dense: Attention,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -63,7 +66,7 @@ class Forward:
         skip_reshape: bool = False,
         skip_output_reshape: bool = False,
         scale: float | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Tensor | None:
         """The output, or None for a call that the host is to run."""
         head_dim, dtype = q.shape[-1] // (1 if skip_reshape else heads), attention_dtype(v.dtype, v.device)
@@ -72,7 +75,8 @@ class Forward:
         padding = None if mask is None else self._padding_of(mask, grid)
         grid = grid if padding is None else padding.grid
         runtime, layer = self._runtime, len(self.calls)
-        routes = runtime.routes(grid, q.device, dtype, head_dim, needs_gradients(q, k, v), padding is not None)
+        own = HostAttention("ComfyUI's own attention", q.shape[2], partial(_tokens_first, dense, others))
+        routes = runtime.routes(grid, q.device, dtype, head_dim, needs_gradients(q, k, v), padding is not None, own)
         route, record = runtime.start_call(routes, str(layer), layer, prefers_stock=True)
         if q.shape[1] != k.shape[1] or (mask is not None and padding is None):
             route, record = routes.stock, CallRecord()
@@ -102,3 +106,8 @@ class Forward:
         if step in settings.warmup_steps(total):
             return f"ran dense in the warm-up (dense_steps={settings.dense_steps:g})"
         return f"ran dense in the last steps (dense_last_steps={settings.dense_last_steps:g})"
+
+
+def _tokens_first(dense: Attention, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One of ComfyUI's attention functions, on `[batch, tokens, heads, head_dim]`."""
+    return dense(q.flatten(2), k.flatten(2), v.flatten(2), q.shape[2], **options).reshape(q.shape)

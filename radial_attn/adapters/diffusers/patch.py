@@ -23,7 +23,13 @@ from radial_attn.adapters.diffusers.internals import (
 from radial_attn.adapters.diffusers.model_tree import expert_of_layer, find_modules, layer_prefix
 from radial_attn.adapters.diffusers.modes import remove_modes
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.processor import Patched, has_chosen_backend, patch_processor, stock_processor
+from radial_attn.adapters.diffusers.processor import (
+    Patched,
+    chosen_backend,
+    host_attention,
+    patch_processor,
+    stock_processor,
+)
 from radial_attn.adapters.diffusers.redirect import UNTOUCHED, Layer, Redirect, Redirection
 from radial_attn.adapters.diffusers.sharding import Sharding, ring_of_diffusers
 from radial_attn.backends import Problem
@@ -197,7 +203,10 @@ class Patch:
         typed: Any = find_modules(self.transformer, family.dtype_module)[0].weight if family.dtype_module else latents
         dtype, is_padded = attention_dtype(typed.dtype, device), padding in ("masked", "squared")
         shards, ring_degree = self._start_shards(grid, inputs, device)
-        routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded)
+        # Ranks must agree on their routes, which their own clocks would not ensure.
+        is_alone = shards is None and context_parallel_config(self.sites[0].attention.processor) is None
+        host = host_attention(self.sites[-1].attention.processor, self.heads, is_padded) if is_alone else None
+        routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded, host)
         if reason := family.why_dense and family.why_dense(config, inputs):
             routes = self._kept_dense(routes, reason)
         if ring_degree > 1:
@@ -208,7 +217,7 @@ class Patch:
 
         is_opaque = family.unpadded_text and not gradients
         for site in self.sites:
-            prefers_stock = has_chosen_backend(site.attention.processor)
+            prefers_stock = chosen_backend(site.attention.processor) is not None
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
             # A stock call is intercepted only to check it, so that what a sparse step would refuse is refused early.
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)

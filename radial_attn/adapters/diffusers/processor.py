@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from radial_attn.adapters.diffusers.internals import BACKEND_ATTRIBUTE, PARALLEL_ATTRIBUTE, active_attention_backend
 from radial_attn.adapters.diffusers.modes import active_modes, call_under
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, Layer, Redirect
+from radial_attn.runtime.race import HostAttention
 
 
 class Patched:
@@ -106,8 +108,22 @@ def _derive(base: type) -> type[Patched]:
     return type(f"Radial{base.__name__}", (Patched, base), {"__call__": call, "__module__": __name__, **members})
 
 
-def has_chosen_backend(processor: Any) -> bool:
-    """Whether the user has set diffusers' choice of dense attention to another than torch's own."""
+def chosen_backend(processor: Any) -> Any:
+    """The dense attention that the user has set in diffusers, or None if it is torch's own."""
     if not isinstance(processor, Patched) or not hasattr(processor._radial_stock, BACKEND_ATTRIBUTE):
-        return False
-    return (processor._radial_chosen_backend or active_attention_backend()) != "native"
+        return None
+    backend = processor._radial_chosen_backend or active_attention_backend()
+    return None if backend == "native" else backend
+
+
+def host_attention(processor: Any, heads: int, is_padded: bool) -> HostAttention | None:
+    """That backend, as a call that can be timed."""
+    if (backend := chosen_backend(processor)) is None:
+        return None
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = k.new_ones((1, 1, 1, k.shape[1]), dtype=torch.bool) if is_padded else None
+        return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend)
+
+    return HostAttention(f"your attention backend {getattr(backend, 'value', backend)}", heads, attend)

@@ -29,6 +29,7 @@ _PROMPT_TOKENS = 512
 class CalculatedCosts:
     work: Workload
     device = torch.device("cuda")
+    dense_backend = "native"
     source = "calculated for an H200"
 
     def backend(self, name: str) -> Backend:

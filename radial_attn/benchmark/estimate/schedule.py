@@ -65,4 +65,7 @@ def _sparse_call(work: Workload, costs: Costs, settings: Settings) -> tuple[floa
     """Its seconds, its density, and why `auto` would not make it."""
     selector, backend = settings.mask.prepare(work.grid, settings), costs.backend(settings.backend)
     note = backend.why_no_gain(work.grid.tokens, selector.density, costs.device) if settings.backend == "auto" else None
-    return 0.0 if note else costs.sparse(settings, selector), selector.density, note
+    seconds = 0.0 if note else costs.sparse(settings, selector)
+    if settings.backend == "auto" and costs.dense_backend != "native" and seconds >= costs.stock():
+        note = f"your attention backend {costs.dense_backend} is faster here than the sparse kernel"
+    return seconds, selector.density, note

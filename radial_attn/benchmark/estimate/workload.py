@@ -47,6 +47,7 @@ class Costs(Protocol):
     """The seconds that the parts of one layer take."""
 
     device: torch.device
+    dense_backend: str  # the attention backend of diffusers that stock runs
     source: str  # where the times come from, in words
 
     def backend(self, name: str) -> Backend:

@@ -108,13 +108,14 @@ def test_quality_alone_is_enough(server):
 def test_wan_on_the_gpu_kernels(server, precision):
     config = {**WAN.config, "dim": 256, "precision": precision}
     flow = Workflow(replace(WAN, config=config, latents=[latent(16, 128)]))
-    radial = flow.ours(flow.model, {**RADIAL, "backend": "auto"})
+    backend = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"  # two heads would lose auto's race
+    radial = flow.ours(flow.model, {**RADIAL, "backend": backend})
     log = check(server, flow, flow.sample, radial, flow.masked(flow.model, (128,)), share=0.5)
-    assert re.search("2 calls on (hopper|triton)", log)
+    assert f"2 calls on {backend}" in log
 
     dense, masked = (server.run(flow, flow.sample(model))[0] for model in (flow.model, radial))
-    adaptive, log = server.run(flow, flow.sample(flow.ours(flow.model, {"quality": "balanced"})))
-    assert re.search("calls on (hopper|triton), density .*, adaptive, quality balanced", log)
+    adaptive, log = server.run(flow, flow.sample(flow.ours(flow.model, {"quality": "balanced", "backend": backend})))
+    assert re.search(f"calls on {backend}, density .*, adaptive, quality balanced", log)
     assert (adaptive - dense).norm() < (masked - dense).norm()
 
 

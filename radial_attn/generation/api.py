@@ -16,6 +16,7 @@ from radial_attn.errors import InputError, one_line
 from radial_attn.generation.batch import BatchItem, batch_items
 from radial_attn.generation.failures import explain
 from radial_attn.generation.job import Job, make_job
+from radial_attn.generation.kernel_building import building_kernels
 from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.modular import is_modular
 from radial_attn.generation.options import Options, of_type
@@ -182,7 +183,8 @@ class _Loaded:
     def of(cls, job: Job, ranks: Ranks, watch: PixelWatch | None = None) -> "_Loaded":
         if ranks.leads:
             logger.info("Loading %s", job.summary())
-        pipe = load_pipeline(job)
+        with building_kernels(job):
+            pipe = load_pipeline(job)
         pipe.set_progress_bar_config(desc="Denoising", unit="step", disable=not ranks.leads)
         handle = apply(pipe, **{**vars(job.settings), "pattern": watch or job.settings.pattern})
         return cls(job, ranks, pipe, parallelize(pipe, ring_degree=job.ring_degree) if ranks.count > 1 else handle)

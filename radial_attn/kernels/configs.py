@@ -10,11 +10,13 @@ class Build(NamedTuple):
         warps: For a tile of 128 queries. With 4, each fragment of K and V that a warp reads serves twice the queries.
         stages: Those of the main loop's pipeline.
         keys: How many of a tile's keys are multiplied at a time. Fewer leave registers for the queries of 4 warps.
+        turn: How many of them one turn of the main loop takes, and so one stage holds.
     """
 
     warps: int
     stages: int
     keys: int
+    turn: int = 64
 
 
 class TileConfig(NamedTuple):

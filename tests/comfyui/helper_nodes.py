@@ -2,6 +2,7 @@
 
 import json
 from itertools import count
+from unittest.mock import patch
 
 import comfy.model_detection
 import comfy.model_management
@@ -48,13 +49,14 @@ def TinyModel(config):
     dtype = getattr(torch, fields.pop("precision", "float32"))
     config = comfy.model_detection.model_config_from_unet_config(fields)
     config.set_inference_dtype(dtype, None)
-    model, generator = config.get_model({}), torch.Generator().manual_seed(0)
+    with patch("comfy.memory_management.aimdo_enabled", False):  # on a GPU, layers get no weights until a file loads
+        model, generator = config.get_model({}), torch.Generator().manual_seed(0)
     for name, weight in model.diffusion_model.state_dict().items():
         weight.normal_(generator=generator).mul_(weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)
         if weight.ndim == 1 and "norm" in name and not name.endswith("bias"):
             weight += 1
     device = comfy.model_management.get_torch_device()
-    return (comfy.model_patcher.ModelPatcher(model, device, torch.device("cpu")),)
+    return (comfy.model_patcher.CoreModelPatcher(model, device, torch.device("cpu")),)
 
 
 @node(("CONDITIONING",), spec=TEXT, seed=("INT", {}))

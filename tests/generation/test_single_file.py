@@ -112,8 +112,10 @@ def test_compiled_and_offloaded_on_a_gpu(generate, flags, offload):
     name = flags.split()[0]
     KINDS[name](weights(), name)
     write_lora("a.safetensors")
-    line = SPARSE, "--device cuda --lora a.safetensors --transformer", flags
-    assert distance(generate(*line, "--compile --offload", offload), generate(*line)) < 5
+    line = SPARSE, "--device cuda --transformer", flags, "--lora a.safetensors"
+    eager, without_lora = generate(*line), generate(*line[:-1])
+    # This random model magnifies bfloat16's rounding to over a quarter of the LoRA's effect.
+    assert distance(generate(*line, "--compile --offload", offload), eager) < distance(without_lora, eager) / 2
 
 
 def test_fp8_linears_keep_an_fp8_files_weights(generate, device, fp8_anywhere):

@@ -53,6 +53,12 @@ def _edge_qk(
 
 
 @triton.jit
+def _sums_by_thread(p: tl.tensor) -> tl.tensor:
+    """Four partial sums of each row. A product leaves 2 of every 8 columns in a thread, so these need no shuffle."""
+    return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3), 1)
+
+
+@triton.jit
 def _online_softmax(
     qk: tl.tensor, factor: tl.tensor, acc: tl.tensor, row_sum: tl.tensor, row_max: tl.tensor, FROZEN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -60,9 +66,9 @@ def _online_softmax(
     if not FROZEN:
         new_max = tl.maximum(row_max, tl.max(qk, 1) * factor)
         rescale = tl.exp2(row_max - new_max)
-        acc, row_sum, row_max = acc * rescale[:, None], row_sum * rescale, new_max
+        acc, row_sum, row_max = acc * rescale[:, None], row_sum * rescale[:, None], new_max
     p = tl.exp2(qk * _per_row(factor) - row_max[:, None])
-    return p, acc, row_sum + tl.sum(p, 1), row_max
+    return p, acc, row_sum + _sums_by_thread(p), row_max
 
 
 @triton.jit
@@ -75,13 +81,14 @@ def _mainloop(
     row: Row,
     length: tl.tensor,
     KEYS: tl.constexpr,
+    TURN: tl.constexpr,
     STEP: tl.constexpr,
     DIM: tl.constexpr,
     TMA: tl.constexpr,
     FROZEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
-    acc, row_sum = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0]], tl.float32)
+    acc, row_sum = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0], 4], tl.float32)
     edge_factor = _factor(q_factor, k_scales, tl.maximum(row.edge, 0))
     # The window's last keys are always the edge tile's own.
     row_max = tl.max(_edge_qk(q, k, row, length, KEYS - STEP, KEYS, STEP, DIM, TMA), 1) * edge_factor
@@ -89,14 +96,17 @@ def _mainloop(
 
     # A column that was loaded a turn ahead costs no stage, so that every stage holds tiles of K and V.
     upcoming = 0 if TMA else tl.load(row.inner, mask=row.count > 0, other=0)
-    for j in range(row.count):
+    upcoming_factor = _factor(q_factor, k_scales, upcoming)
+    TURNS: tl.constexpr = KEYS // TURN
+    for j in range(row.count * TURNS):
         if TMA:
-            column = tl.load(row.inner + j)
+            column = tl.load(row.inner + j // TURNS)
+            factor = _factor(q_factor, k_scales, column)
         else:
-            column, upcoming = upcoming, tl.load(row.inner + j + 1)  # the edge's column follows the last
-        factor = _factor(q_factor, k_scales, column)
-        for first in tl.static_range(0, KEYS, STEP):
-            at = column * KEYS + first
+            column, upcoming = upcoming, tl.load(row.inner + (j + 1) // TURNS)  # the edge's column follows the last
+            factor, upcoming_factor = upcoming_factor, _factor(q_factor, k_scales, upcoming)
+        for first in tl.static_range(0, TURN, STEP):
+            at = column * KEYS + j % TURNS * TURN + first
             qk = tl.dot(q, load_tile(k, at, None, STEP, DIM, q.shape[1], TMA).T).to(tl.float32)
             p, acc, row_sum, row_max = _online_softmax(qk, factor, acc, row_sum, row_max, FROZEN)
             values = load_tile(v, at, None, STEP, DIM, q.shape[1], TMA)
@@ -108,7 +118,7 @@ def _mainloop(
         p, acc, row_sum, row_max = _online_softmax(qk, edge_factor, acc, row_sum, row_max, FROZEN)
         values = load_tile(v, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
         acc = tl.dot(p.to(values.dtype), values, acc)
-    return acc, row_sum, row_max
+    return acc, tl.sum(row_sum, 1), row_max
 
 
 @triton.jit(do_not_specialize=SIZE_ARGUMENTS)
@@ -134,6 +144,7 @@ def attention_kernel(
     kv_tokens: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    TURN: tl.constexpr,
     STEP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -170,11 +181,11 @@ def attention_kernel(
 
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
     FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
-    acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, STEP, DIM, TMA, FROZEN)
+    acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, FROZEN)
     if FROZEN:
         finite = tl.sum(tl.abs(acc), 1) < float("inf")
         if tl.max(((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(tl.int32)) != 0:
-            acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, STEP, DIM, TMA, False)
+            acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, False)
 
     query = q_tile * QUERIES + tl.arange(0, QUERIES)
     empty = row_sum == 0
@@ -226,6 +237,7 @@ def attention(
         **tiles.arguments(q, k, kv_lengths),
         QUERIES=tiles.height,
         KEYS=tiles.width,
+        TURN=min(build.turn, tiles.width),
         STEP=step,
         DIM=dim,
         PADDED_DIM=padded_dim,

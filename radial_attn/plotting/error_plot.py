@@ -25,8 +25,9 @@ def draw_error_against_time(
     for method, (label, colour, style) in _LINES.items():
         if own := sorted(points.get(method, ())):
             axes.plot([ms for ms, *_ in own], [error for _, error, _ in own], style, c=colour, marker="o", label=label)
+        offset, side = ((-5, -9), "right") if method == "adaptive" else ((5, 4), "left")  # to clear int8's labels
         for ms, error, setting in own:
-            axes.annotate(setting, (ms, error), (5, 4), textcoords="offset points", fontsize=7, color=colour)
+            axes.annotate(setting, (ms, error), offset, textcoords="offset points", ha=side, fontsize=7, color=colour)
     axes.axvline(dense_ms, color="black", linestyle="--", linewidth=1, label="The time of dense attention")
     axes.set(xscale="log", yscale="log", xlabel="ms for one call", ylabel="relative error against dense attention")
     axes.set_title(title, fontsize=10, parse_math=False)
@@ -34,7 +35,7 @@ def draw_error_against_time(
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(NullFormatter())
-    axes.margins(x=0.1, y=0.08)
+    axes.margins(x=0.12, y=0.08)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure

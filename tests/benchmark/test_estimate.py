@@ -42,6 +42,16 @@ def test_the_calculation_lands_near_what_bench_measured(run, model, stock, patch
         assert [row["seconds"] for row in rows.values()] == pytest.approx([stock, seconds], rel=0.06)
 
 
+@pytest.mark.parametrize(
+    ("model", "measured"),  # seconds from docs/performance.md: stock, best, balanced, fast, and fast with fp8 linears
+    [("hunyuan", [1568, 485, 332, 274, 228]), ("wan2.1-14b", [1222, 622, 491, 441, 336])],
+)
+def test_so_does_that_of_the_levels(run, model, measured):
+    rows, fp8 = run(f"--model {model} --compile"), run(f"--model {model} --compile --quality fast --fp8-linears")
+    calculated = [*(rows[name] for name in ("stock", "best", "balanced", "fast")), fp8["fast"]]
+    assert [row["seconds"] for row in calculated] == pytest.approx(measured, rel=0.07)
+
+
 def test_with_no_setting_it_shows_the_preset_and_every_level(run, capsys):
     rows = run("--model wan2.2-a14b --steps 4 --guidance 1")
     assert list(rows) == ["stock", "radial", "best", "balanced", "fast"]

@@ -12,6 +12,6 @@ exec radial-attn generate \
   --prompt "A fox trots through fresh snow at sunrise" \
   --steps 4 --guidance 1 --scheduler euler --flow-shift 5 \
   --quality balanced \
-  --offload model --vae-dtype bfloat16 \
+  --offload group --vae-dtype bfloat16 \
   --output wan2.2-4step.mp4 \
   "$@"

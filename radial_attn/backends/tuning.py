@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,19 +16,20 @@ from radial_attn.kernels.configs import Build, portable_config
 
 _TOKENS, _HEADS = 8192, 16  # of the timed call. A shorter call is not worth the other builds' compilation.
 _FILE = "fastest-build-v1.txt"  # holds the build's place in the list
-_chosen: dict[tuple[torch.device, torch.dtype, int, bool, int], Build] = {}
+_MOST_ERROR = 0.01  # between two builds, whose rounding differs by about 0.002
+_chosen: dict["_Trial", Build] = {}
 
 
 def build_for(q: Tensor, tiles: Tiles, int8: bool, arch: int) -> Build:
     """The first long call on a kind of GPU compiles every build, and makes the host wait while they are timed."""
     config = portable_config(arch)
     builds = config.int8_builds if int8 else config.builds
-    if len(builds) == 1 or q.shape[1] < _TOKENS or (tiles.height, tiles.width) != config.forward:
+    if len(builds) == 1 or q.shape[1] < _TOKENS:
         return builds[0]
-    key = q.device, q.dtype, tile_width(q.shape[3]), int8, arch
-    if key not in _chosen and can_time_on(q.device):
-        _chosen[key] = fastest(builds, _conditions(*key), partial(_time_of, *key))
-    return _chosen.get(key, builds[0])
+    trial = _Trial(q.device, q.dtype, tile_width(q.shape[3]), (tiles.height, tiles.width), int8, arch)
+    if trial not in _chosen and can_time_on(q.device):
+        _chosen[trial] = fastest(builds, trial.conditions(), partial(trial.time_of, builds[0]))
+    return _chosen.get(trial, builds[0])
 
 
 def fastest(builds: tuple[Build, ...], conditions: str, time_of: Callable[[Build], float]) -> Build:
@@ -39,27 +41,42 @@ def fastest(builds: tuple[Build, ...], conditions: str, time_of: Callable[[Build
     return builds[int(Path(path).read_text())]
 
 
-def _conditions(device: torch.device, *variant: object) -> str:
-    import triton
+@dataclass(frozen=True)
+class _Trial:
+    """The kind of call that builds are timed on. It keeps every block."""
 
-    from radial_attn.kernels.portable.forward import attention_kernel
+    device: torch.device
+    dtype: torch.dtype
+    dim: int
+    tile: tuple[int, int]
+    int8: bool
+    arch: int
 
-    return repr((torch.cuda.get_device_name(device), triton.__version__, attention_kernel.cache_key, variant))
+    def conditions(self) -> str:
+        import triton
 
+        from radial_attn.kernels.portable.forward import attention_kernel
 
-def _time_of(device: torch.device, dtype: torch.dtype, dim: int, int8: bool, arch: int, build: Build) -> float:
-    from triton import OutOfResources
+        gpu, kind = torch.cuda.get_device_name(self.device), replace(self, device=torch.device(self.device.type))
+        return repr((gpu, triton.__version__, attention_kernel.cache_key, kind))
 
-    from radial_attn.kernels.portable.forward import attention
+    def time_of(self, first: Build, build: Build) -> float:
+        """Infinite if the build does not fit, or if its result is not the first one's: it may never have run here."""
+        from triton import OutOfResources
 
-    height, width = portable_config(arch).forward
-    count = partial(torch.arange, dtype=torch.int32, device=device)
-    rows, columns = _TOKENS // height, _TOKENS // width
-    full = Tiles(count(rows + 1) * columns, count(columns).repeat(rows), count(rows)[None], height, width, False)
-    x = torch.randn(
-        1, _TOKENS, _HEADS, dim, generator=torch.Generator(device).manual_seed(0), device=device, dtype=dtype
-    )
-    try:
-        return least_time(partial(attention, x, x, x, full, None, dim**-0.5, int8, arch, build), device, repeats=8)
-    except OutOfResources:  # another release of Triton may lay shared memory out differently
-        return math.inf
+        from radial_attn.kernels.portable.forward import attention
+
+        count = partial(torch.arange, dtype=torch.int32, device=self.device)
+        rows, columns = (_TOKENS // side for side in self.tile)
+        full = Tiles(count(rows + 1) * columns, count(columns).repeat(rows), count(rows)[None], *self.tile, False)
+        generator = torch.Generator(self.device).manual_seed(0)
+        q, k, v = torch.randn(
+            3, 1, _TOKENS, _HEADS, self.dim, generator=generator, device=self.device, dtype=self.dtype
+        )
+        call = partial(attention, q, k, v, full, None, self.dim**-0.5, self.int8, self.arch)
+        try:
+            want, out = call(first)[0].float(), call(build)[0].float()
+        except OutOfResources:  # another release of Triton may lay shared memory out differently
+            return math.inf
+        agrees = (out - want).norm() < _MOST_ERROR * want.norm()
+        return least_time(partial(call, build), self.device, repeats=8) if agrees else math.inf

@@ -74,7 +74,9 @@ KERNELS: Flags = {
     "backend": flag(
         str, "The kernel, such as hopper, triton or int8. `radial-attn doctor` lists them.", metavar="NAME"
     ),
-    "compile": flag(bool, "Compile the transformer's blocks with torch.compile.", "--compile"),
+    "compile": flag(
+        bool, "Compile the transformer's blocks. This pays in a long run or a batch, not in four steps.", "--compile"
+    ),
 }
 DEVICE: Flags = {
     "device": flag(str | None, "The device, such as cuda:1 or cpu. By default it is a GPU if there is one."),

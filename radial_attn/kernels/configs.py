@@ -53,8 +53,8 @@ _SM80 = TileConfig(
     dkv=(64, 64),
     warps=8,
     tma=False,
-    builds=(Build(4, 3, 16), Build(4, 2, 16), Build(8, 3, 64)),
-    int8_builds=(Build(4, 3, 16), Build(4, 3, 32), Build(8, 3, 64)),
+    builds=(Build(4, 3, 16), Build(4, 2, 32, turn=32), Build(8, 3, 64)),
+    int8_builds=(Build(4, 3, 16), Build(4, 2, 32), Build(8, 3, 64)),
 )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from radial_attn.backends import tuning
-from radial_attn.kernels.configs import PORTABLE
+from radial_attn.kernels.configs import PORTABLE, Build
 from tests.contract import INTERPRETER_NOISE, available, lengths, scattered, subjects
 
 pytest.importorskip("triton")
@@ -35,6 +35,20 @@ def test_every_build_is_right_at_a_ragged_end(portable, build, monkeypatch):
     portable.check(*portable.inputs(300, heads=1, dim=128, batch=2), scattered(300), kv_lengths=lengths(7, 280))
 
 
+@INTERPRETER_NOISE
+def test_a_long_call_takes_a_build_that_agrees_with_the_first(portable, tmp_path, monkeypatch):
+    """The second build is the fastest here, but its turns do not divide a tile, so it misses keys."""
+    builds, layout = (Build(4, 2, 64), Build(4, 2, 32, turn=24), Build(4, 2, 32)), scattered(128, block=64)
+    times = {builds[0]: 3, builds[1]: 1, builds[2]: 2}
+    monkeypatch.setitem(PORTABLE, 0, PORTABLE[0]._replace(builds=builds, int8_builds=builds))
+    changes = {"_TOKENS": 128, "_HEADS": 1, "_chosen": {}, "can_time_on": lambda device: True}
+    for name, value in (changes | {"least_time": lambda call, *_, **__: times[call.args[-1]]}).items():
+        monkeypatch.setattr(tuning, name, value)
+    monkeypatch.setattr(tuning._Trial, "conditions", lambda trial: str(tmp_path))
+    portable.check(*portable.inputs(128, heads=1, dim=32), layout)
+    assert list(tuning._chosen.values()) == [builds[2]]
+
+
 @pytest.mark.gpu
 def test_the_first_long_call_chooses_and_a_new_process_would_not(portable, monkeypatch):
     monkeypatch.setattr(tuning, "_chosen", {})
@@ -42,5 +56,5 @@ def test_the_first_long_call_chooses_and_a_new_process_would_not(portable, monke
     first = portable.check(*inputs, layout)
     assert len(tuning._chosen) == 1
     monkeypatch.setattr(tuning, "_chosen", {})
-    monkeypatch.setattr(tuning, "_time_of", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr(tuning._Trial, "time_of", mock.Mock(side_effect=AssertionError))
     assert torch.equal(portable.run(*inputs, layout), first)

@@ -65,7 +65,7 @@ class TiledBackend(Backend[Tiles]):
         return why_too_small(tokens, density, self.min_tokens, self.max_density)
 
     def plan(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> Tiles:
-        return _tiles(layout, self.config(q.device).forward, q.device)
+        return tiles_of(layout, self.config(q.device).forward, q.device)
 
     def with_head_choice(self, plan: Tiles, choice: Tensor) -> Tiles:
         return plan.with_head_choice(choice)
@@ -78,7 +78,7 @@ class TiledBackend(Backend[Tiles]):
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, ...]:
         config = self.config(q.device)
-        return _tiles(layout, config.dq, q.device), _tiles(layout.transpose(), config.dkv, q.device)
+        return tiles_of(layout, config.dq, q.device), tiles_of(layout.transpose(), config.dkv, q.device)
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Tiles:
         """Every shape here is known beforehand: `indices` has room for all blocks, and the kept ones fill its start."""
@@ -95,7 +95,7 @@ class TiledBackend(Backend[Tiles]):
         return Tiles(offsets(lengths.flatten()).int(), indices, _start_order(lengths), height, width, len(mask) > 1)
 
 
-def _tiles(layout: BlockLayout, largest: tuple[int, int], device: torch.device) -> Tiles:
+def tiles_of(layout: BlockLayout, largest: tuple[int, int], device: torch.device) -> Tiles:
     height, width = math.gcd(layout.q_block, largest[0]), math.gcd(layout.kv_block, largest[1])
     layout = layout.reblock((height, width))
     # A spare entry gives a layout with no blocks an address too.

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends.stopwatch import can_time_on, least_time
+from radial_attn.backends.tiled import tiles_of
 from radial_attn.kernels.common.launch import Tiles, tile_width
 from radial_attn.kernels.configs import Build, portable_config
+from radial_attn.layout import BlockLayout
 
 _TOKENS, _HEADS = 8192, 16  # of the timed call. A shorter call is not worth the other builds' compilation.
 _FILE = "fastest-build-v1.txt"  # holds the build's place in the list
@@ -45,7 +47,7 @@ def fastest(builds: tuple[Build, ...], conditions: str, time_of: Callable[[Build
 class _Trial:
     """The kind of call that builds are timed on. It keeps every block."""
 
-    device: torch.device
+    device: torch.device = field(repr=False)  # GPUs of one kind share a choice
     dtype: torch.dtype
     dim: int
     tile: tuple[int, int]
@@ -57,8 +59,7 @@ class _Trial:
 
         from radial_attn.kernels.portable.forward import attention_kernel
 
-        gpu, kind = torch.cuda.get_device_name(self.device), replace(self, device=torch.device(self.device.type))
-        return repr((gpu, triton.__version__, attention_kernel.cache_key, kind))
+        return repr((torch.cuda.get_device_name(self.device), triton.__version__, attention_kernel.cache_key, self))
 
     def time_of(self, first: Build, build: Build) -> float:
         """Infinite if the build does not fit, or if its result is not the first one's: it may never have run here."""
@@ -66,9 +67,7 @@ class _Trial:
 
         from radial_attn.kernels.portable.forward import attention
 
-        count = partial(torch.arange, dtype=torch.int32, device=self.device)
-        rows, columns = (_TOKENS // side for side in self.tile)
-        full = Tiles(count(rows + 1) * columns, count(columns).repeat(rows), count(rows)[None], *self.tile, False)
+        full = tiles_of(BlockLayout.full(_TOKENS, self.tile), self.tile, self.device)
         generator = torch.Generator(self.device).manual_seed(0)
         q, k, v = torch.randn(
             3, 1, _TOKENS, _HEADS, self.dim, generator=generator, device=self.device, dtype=self.dtype

@@ -8,13 +8,17 @@ import torch
 
 from radial_attn import BackendError, BlockLayout, sparse_attention
 from radial_attn.backends import BACKENDS, Problem
+from radial_attn.backends.machine import why_not_ampere, why_triton_is_too_old
 from radial_attn.backends.portable import Portable
+from radial_attn.kernels.configs import GLUON_BUILD
 from tests import oracle
 
 INTERPRETER_NOISE = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Conversion of an array")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-BUDGETS = {"int8": 0.02, "portable-int8": 0.02, "sage": 0.05}
+# Kernels that no backend's name reaches here: what `int8` runs on GPUs other than Hopper, and the Gluon build.
+HIDDEN = "portable-int8", "portable-gluon", "portable-gluon-int8"
+BUDGETS = {"int8": 0.02, "portable-int8": 0.02, "portable-gluon-int8": 0.02, "sage": 0.05}
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 # These go through the code that `triton` in float16 does, but for their loads and products.
 SLOW_IN_THE_INTERPRETER = ("int8", torch.float16), ("triton", torch.float32)
@@ -76,12 +80,22 @@ def subjects(*names, float32=("reference",)):
     ]
 
 
+def gluon_build(q, tiles, int8, arch):
+    if not GLUON_BUILD.takes(q.shape[3], tiles.height):
+        pytest.skip("the Gluon build is never chosen for this size")
+    return GLUON_BUILD
+
+
 def available(request, monkeypatch):
     subject = request.param
-    if subject.name == "portable-int8":  # what `int8` runs on other GPUs; on a Hopper GPU nothing else reaches it
-        if BACKENDS["hopper"].why_not(Problem(DEVICE, subject.dtype, 64)):
-            pytest.skip("the int8 cases run this kernel here")
-        backend = Portable(int8=True)
+    if subject.name == "portable-int8" and BACKENDS["hopper"].why_not(Problem(DEVICE, subject.dtype, 64)):
+        pytest.skip("the int8 cases run this kernel here")
+    if "gluon" in subject.name:
+        if reason := why_not_ampere(DEVICE) or why_triton_is_too_old((3, 6)):
+            pytest.skip(reason)
+        monkeypatch.setattr("radial_attn.backends.portable.build_for", gluon_build)
+    if subject.name in HIDDEN:
+        backend = Portable(int8=subject.name.endswith("int8"))
         backend.name = subject.name
         monkeypatch.setitem(BACKENDS, subject.name, backend)
     if reason := BACKENDS[subject.name].why_not(Problem(DEVICE, subject.dtype, 64)):

@@ -2,23 +2,28 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from radial_attn.backends.machine import why_no_import, why_triton_is_too_old
 from radial_attn.backends.stopwatch import can_time_on, least_time
 from radial_attn.backends.tiled import tiles_of
-from radial_attn.kernels.common.launch import Tiles, tile_width
+from radial_attn.errors import one_line
+from radial_attn.kernels.common.launch import Tiles
 from radial_attn.kernels.configs import Build, portable_config
 from radial_attn.layout import BlockLayout
 
 _TOKENS, _HEADS = 8192, 16  # of the timed call. A shorter call is not worth the other builds' compilation.
 _FILE = "fastest-build-v1.txt"  # holds the build's place in the list
 _MOST_ERROR = 0.01  # between two builds, whose rounding differs by about 0.002
+_PLAIN, _GLUON = "radial_attn.kernels.portable.forward", "radial_attn.kernels.sm80.forward"
 _chosen: dict["_Trial", Build] = {}
 
 
@@ -28,10 +33,23 @@ def build_for(q: Tensor, tiles: Tiles, int8: bool, arch: int) -> Build:
     builds = config.int8_builds if int8 else config.builds
     if len(builds) == 1 or q.shape[1] < _TOKENS:
         return builds[0]
-    trial = _Trial(q.device, q.dtype, tile_width(q.shape[3]), (tiles.height, tiles.width), int8, arch)
+    trial = _Trial(q.device, q.dtype, q.shape[3], (tiles.height, tiles.width), int8, arch)
     if trial not in _chosen and can_time_on(q.device):
-        _chosen[trial] = fastest(builds, trial.conditions(), partial(trial.time_of, builds[0]))
+        builds = tuple(b for b in builds if b.takes(trial.dim, tiles.height) and (not b.gluon or _has_gluon()))
+        _chosen[trial] = fastest(builds, trial.conditions(builds), partial(trial.time_of, builds[0]))
     return _chosen.get(trial, builds[0])
+
+
+def _has_gluon() -> bool:
+    if why_triton_is_too_old((3, 6)):
+        return False
+    if reason := why_no_import(_GLUON, "upgrade radial_attn, or install an older Triton"):
+        _pass_over(reason)
+    return not reason
+
+
+def _pass_over(reason: str) -> None:
+    warnings.warn(f"radial_attn passes over one build of its kernel, and so may be slower: {reason}", stacklevel=2)
 
 
 def fastest(builds: tuple[Build, ...], conditions: str, time_of: Callable[[Build], float]) -> Build:
@@ -54,15 +72,14 @@ class _Trial:
     int8: bool
     arch: int
 
-    def conditions(self) -> str:
+    def conditions(self, builds: tuple[Build, ...]) -> str:
         import triton
 
-        from radial_attn.kernels.portable.forward import attention_kernel
-
-        return repr((torch.cuda.get_device_name(self.device), triton.__version__, attention_kernel.cache_key, self))
+        code = [import_module(_GLUON if build.gluon else _PLAIN).attention_kernel.cache_key for build in builds]
+        return repr((torch.cuda.get_device_name(self.device), triton.__version__, code, self))
 
     def time_of(self, first: Build, build: Build) -> float:
-        """Infinite if the build does not fit, or if its result is not the first one's: it may never have run here."""
+        """Infinite if the build fails, or if its result is not the first one's: it may never have run here."""
         from triton import OutOfResources
 
         from radial_attn.kernels.portable.forward import attention
@@ -77,5 +94,12 @@ class _Trial:
             want, out = call(first)[0].float(), call(build)[0].float()
         except OutOfResources:  # another release of Triton may lay shared memory out differently
             return math.inf
-        agrees = (out - want).norm() < _MOST_ERROR * want.norm()
-        return least_time(partial(call, build), self.device, repeats=8) if agrees else math.inf
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the build, so it must not be remembered
+        except Exception as error:  # a compiler can fail in any way
+            _pass_over(f"{build} does not compile here ({one_line(error)})")
+            return math.inf
+        if (out - want).norm() < _MOST_ERROR * want.norm():
+            return least_time(partial(call, build), self.device, repeats=8)
+        _pass_over(f"{build} gives a wrong result here")
+        return math.inf

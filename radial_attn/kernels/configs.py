@@ -11,12 +11,18 @@ class Build(NamedTuple):
         stages: Those of the main loop's pipeline.
         keys: How many of a tile's keys are multiplied at a time. Fewer leave registers for the queries of 4 warps.
         turn: How many of them one turn of the main loop takes, and so one stage holds.
+        gluon: Whether it is the Gluon kernel of `sm80/`, which needs Triton 3.6, instead of the plain one.
     """
 
     warps: int
     stages: int
     keys: int
     turn: int = 64
+    gluon: bool = False
+
+    def takes(self, dim: int, height: int) -> bool:
+        """Whether it can run heads of size `dim`, in tiles of `height` queries."""
+        return not self.gluon or (dim in (64, 128) and height >= 64)
 
 
 class TileConfig(NamedTuple):
@@ -46,6 +52,8 @@ class TileConfig(NamedTuple):
 SM90 = TileConfig(64, forward=(128, 128), dq=(128, 128), dkv=(128, 64), warps=4, tma=True)
 SM90_STAGES = 3  # the tiles of K, and of V, that are in flight. No more fit beside Q in shared memory.
 
+GLUON_BUILD = Build(4, 1, 32, turn=32, gluon=True)  # with 64 keys in a turn, it spills
+
 _SM80 = TileConfig(
     32,
     forward=(128, 64),
@@ -53,8 +61,8 @@ _SM80 = TileConfig(
     dkv=(64, 64),
     warps=8,
     tma=False,
-    builds=(Build(4, 3, 16), Build(4, 2, 32, turn=32), Build(8, 3, 64)),
-    int8_builds=(Build(4, 3, 16), Build(4, 2, 32), Build(8, 3, 64)),
+    builds=(Build(4, 3, 16), Build(4, 2, 32, turn=32), Build(8, 3, 64), GLUON_BUILD),
+    int8_builds=(Build(4, 3, 16), Build(4, 2, 32), Build(8, 3, 64), GLUON_BUILD),
 )
 
 
@@ -67,7 +75,7 @@ PORTABLE = {
     0: _SM80,
     90: _with_tma(Build(4, 2, 64)),
     100: _with_tma(Build(8, 2, 64), Build(8, 3, 64)),
-    120: _with_tma(Build(8, 2, 64), Build(4, 2, 16), Build(4, 3, 16)),
+    120: _with_tma(Build(8, 2, 64), Build(4, 2, 16), Build(4, 3, 16), GLUON_BUILD),
 }
 
 

@@ -12,25 +12,34 @@ import torch
 from radial_attn import BlockLayout, radial_layout, sparse_attention
 from radial_attn.backends import BACKENDS, Problem
 from tests import oracle
-from tests.contract import BUDGETS, DEVICE, INTERPRETER_NOISE, VIEWS, Subject, available, lengths, scattered, subjects
+from tests.contract import (
+    BUDGETS,
+    DEVICE,
+    HIDDEN,
+    INTERPRETER_NOISE,
+    VIEWS,
+    Subject,
+    available,
+    lengths,
+    scattered,
+    subjects,
+)
 
 pytestmark = INTERPRETER_NOISE
 
 
-@pytest.fixture(params=subjects(*BACKENDS, "portable-int8"))
+@pytest.fixture(params=subjects(*BACKENDS, *HIDDEN))
 def backend(request, monkeypatch):
     return available(request, monkeypatch)
 
 
-@pytest.fixture(params=subjects(*(name for name, backend in BACKENDS.items() if backend.exact)))
+@pytest.fixture(params=subjects(*(name for name, backend in BACKENDS.items() if backend.exact), "portable-gluon"))
 def exact(request, monkeypatch):
     return available(request, monkeypatch)
 
 
 # Triton's interpreter has no bfloat16, so there float32 is what reaches the frozen maximum.
-@pytest.fixture(
-    params=subjects("hopper", "triton", "reference", "int8", "portable-int8", float32=("reference", "triton"))
-)
+@pytest.fixture(params=subjects("hopper", "triton", "reference", "int8", *HIDDEN, float32=("reference", "triton")))
 def ours(request, monkeypatch):
     return available(request, monkeypatch)
 

@@ -13,14 +13,25 @@ from radial_attn.ops.adaptive.arrangement import arrange
 from radial_attn.ops.adaptive.attention import attend_adaptively
 from radial_attn.ops.adaptive.rule import AdaptiveRule
 from tests import oracle
-from tests.contract import DEVICE, INTERPRETER_NOISE, VIEWS, Subject, assert_close, available, having, lengths, subjects
+from tests.contract import (
+    DEVICE,
+    HIDDEN,
+    INTERPRETER_NOISE,
+    VIEWS,
+    Subject,
+    assert_close,
+    available,
+    having,
+    lengths,
+    subjects,
+)
 
 pytestmark = INTERPRETER_NOISE
 ON_GPU = DEVICE.type == "cuda"
 DIM = 64 if ON_GPU else 32
 # The interpreter takes seconds for a call, so the README's command runs it in one test, and leaves the rest to CI.
 SUBJECTS = (
-    subjects(*having(Feature.ADAPTIVE), "portable-int8")
+    subjects(*having(Feature.ADAPTIVE), *HIDDEN)
     if ON_GPU
     else [
         pytest.param(Subject("reference", torch.float32), id="reference"),

@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from radial_attn.backends import tuning
-from radial_attn.kernels.configs import PORTABLE, Build
+from radial_attn.kernels.configs import GLUON_BUILD, PORTABLE, Build
 from tests.contract import INTERPRETER_NOISE, available, lengths, scattered, subjects
 
 pytest.importorskip("triton")
 BUILDS = PORTABLE[0].builds
-EVERY_BUILD = sorted({build for config in PORTABLE.values() for build in config.builds + config.int8_builds})
+# The Gluon build is a subject of the contract suite.
+EVERY_BUILD = sorted(
+    {build for config in PORTABLE.values() for build in config.builds + config.int8_builds} - {GLUON_BUILD}
+)
 
 
 def test_the_fastest_is_timed_once_and_again_under_other_conditions(tmp_path, monkeypatch):
@@ -35,18 +38,57 @@ def test_every_build_is_right_at_a_ragged_end(portable, build, monkeypatch):
     portable.check(*portable.inputs(300, heads=1, dim=128, batch=2), scattered(300), kv_lengths=lengths(7, 280))
 
 
+@pytest.fixture
+def choose(portable, tmp_path, monkeypatch):
+    """Makes a call that counts as long, with builds that take the given times, and returns the one that was chosen."""
+
+    def chosen(times, dim=32):
+        builds = tuple(times)
+        monkeypatch.setitem(PORTABLE, 0, PORTABLE[0]._replace(builds=builds, int8_builds=builds))
+        changes = {"_TOKENS": 128, "_HEADS": 1, "_chosen": {}, "can_time_on": lambda device: True}
+        for name, value in (changes | {"least_time": lambda call, *_, **__: times[call.args[-1]]}).items():
+            monkeypatch.setattr(tuning, name, value)
+        monkeypatch.setattr(tuning._Trial, "conditions", lambda trial, builds: str(tmp_path))
+        portable.check(*portable.inputs(128, heads=1, dim=dim), scattered(128, block=64))
+        (build,) = tuning._chosen.values()
+        return build
+
+    return chosen
+
+
 @INTERPRETER_NOISE
-def test_a_long_call_takes_a_build_that_agrees_with_the_first(portable, tmp_path, monkeypatch):
-    """The second build is the fastest here, but its turns do not divide a tile, so it misses keys."""
-    builds, layout = (Build(4, 2, 64), Build(4, 2, 32, turn=24), Build(4, 2, 32)), scattered(128, block=64)
-    times = {builds[0]: 3, builds[1]: 1, builds[2]: 2}
-    monkeypatch.setitem(PORTABLE, 0, PORTABLE[0]._replace(builds=builds, int8_builds=builds))
-    changes = {"_TOKENS": 128, "_HEADS": 1, "_chosen": {}, "can_time_on": lambda device: True}
-    for name, value in (changes | {"least_time": lambda call, *_, **__: times[call.args[-1]]}).items():
-        monkeypatch.setattr(tuning, name, value)
-    monkeypatch.setattr(tuning._Trial, "conditions", lambda trial: str(tmp_path))
-    portable.check(*portable.inputs(128, heads=1, dim=32), layout)
-    assert list(tuning._chosen.values()) == [builds[2]]
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [(Build(4, 2, 32, turn=24), "gives a wrong result"), (Build(4, 2, 24), "does not compile")],
+    ids=["its turns do not divide a tile", "its step is no power of two"],
+)
+def test_a_broken_build_is_passed_over_with_a_warning(choose, broken, reason):
+    with pytest.warns(UserWarning, match=reason):
+        assert choose({Build(4, 2, 64): 3, broken: 1, Build(4, 2, 32): 2}) == Build(4, 2, 32)
+
+
+@INTERPRETER_NOISE
+@pytest.mark.filterwarnings("error:radial_attn passes over")
+@pytest.mark.parametrize(("dim", "triton"), [(32, "3.6.0"), (64, "3.5.1")])
+def test_the_gluon_build_is_not_tried_where_it_cannot_run(choose, dim, triton, monkeypatch):
+    monkeypatch.setattr("triton.__version__", triton)
+    assert choose({Build(4, 2, 64): 2, GLUON_BUILD: 1}, dim) == Build(4, 2, 64)
+
+
+@INTERPRETER_NOISE
+def test_a_triton_that_cannot_load_the_gluon_build_runs_another(choose, tmp_path, monkeypatch):
+    (tmp_path / "of_another_gluon.py").write_text("from triton import renamed")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(tuning, "_GLUON", "of_another_gluon")
+    monkeypatch.setattr("triton.__version__", "4.0.0")
+    with pytest.warns(UserWarning, match="cannot import name 'renamed'"):
+        assert choose({Build(4, 2, 64): 2, GLUON_BUILD: 1}, dim=64) == Build(4, 2, 64)
+
+
+@pytest.mark.gpu
+def test_the_gluon_build_is_chosen_where_it_is_the_fastest(choose):
+    pytest.importorskip("triton", minversion="3.6")
+    assert choose({Build(4, 2, 64): 2, GLUON_BUILD: 1}, dim=64) == GLUON_BUILD
 
 
 @pytest.mark.gpu

@@ -2,9 +2,10 @@
 
 Run it in a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.kernels.offline hopper|portable:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
+    python -m tests.kernels.offline hopper|portable|gluon:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
 
-PART is `backward`, `quality`, `adaptive` or `packed`; by default it is the forward kernel.
+PART is `backward`, `quality`, `adaptive` or `packed`; by default it is the forward kernel. `gluon` is the portable
+backend with its Gluon build.
 """
 
 import json
@@ -23,6 +24,8 @@ from radial_attn import BlockLayout
 from radial_attn.backends.base import Outcome
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
+from radial_attn.backends.tuning import build_for
+from radial_attn.kernels.configs import GLUON_BUILD
 from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.ops.adaptive.arrangement import arrange
@@ -68,7 +71,7 @@ def dump(kernel, flag):
 def build(spec):
     name, arch, dtype, dim, block, *more = spec.split(":")
     arch, block = int(arch), int(block)
-    backend = {"hopper": Hopper, "portable": Portable}[name](int8="int8" in more)
+    backend = {"hopper": Hopper, "portable": Portable, "gluon": Portable}[name](int8="int8" in more)
     layout = BlockLayout.from_dense(torch.eye(256 // block).bool(), 256, block)
     x, lse = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype)), torch.zeros(1, 2, 256)
 
@@ -90,6 +93,9 @@ def build(spec):
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
 
     with (
+        mock.patch(
+            "radial_attn.backends.portable.build_for", (lambda *_: GLUON_BUILD) if name == "gluon" else build_for
+        ),
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.far_field.arch_of", lambda device: arch),

@@ -44,6 +44,16 @@ def test_every_portable_kernel_fits(arch):
 
 
 @pytest.mark.slow
+def test_the_gluon_build_compiles():
+    variants = "86:bfloat16:128:128", "86:bfloat16:128:128:int8", "80:float16:64:64", "120:float16:128:64:int8"
+    for spec, kernel in build(*(f"gluon:{variant}" for variant in (*variants, "86:bfloat16:128:128:adaptive"))):
+        if kernel["name"] == "attention_kernel":
+            assert kernel["products"] == ["mma"], spec
+            assert kernel["shared"] <= 49 * 1024, spec  # two programs share an SM's 100 KiB, and each needs one more
+            assert kernel["stack"] <= 128, spec
+
+
+@pytest.mark.slow
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
     variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"

@@ -30,6 +30,22 @@ class Row(NamedTuple):
 
 
 @triton.jit
+def own_tile(
+    order: tl.tensor, rows: tl.tensor, head_rows: tl.tensor, heads: tl.tensor, REORDERS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Which queries a forward kernel's program owns: `batch * heads + head`, the batch item, the head and the tile."""
+    if REORDERS:
+        entry = tl.load(order + tl.program_id(0))
+        batch_head, q_tile = entry // rows, entry % rows
+        batch, head = batch_head * 0, batch_head
+    else:
+        batch_head = tl.program_id(0) // rows
+        batch, head = batch_head // heads, batch_head % heads
+        q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
+    return batch_head, batch, head, q_tile
+
+
+@triton.jit
 def valid_keys(kv_lengths: tl.tensor, has_lengths: tl.tensor, batch: tl.tensor, kv_tokens: tl.tensor) -> tl.tensor:
     return tl.load(kv_lengths + batch, mask=has_lengths != 0, other=kv_tokens)
 

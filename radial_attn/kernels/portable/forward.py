@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
-from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
+from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
 from radial_attn.kernels.configs import Build
 from radial_attn.kernels.portable.tiles import (
     HeadSlice,
@@ -151,14 +151,7 @@ def attention_kernel(
     TMA: tl.constexpr,
     reordering: tl.tuple = (),
 ) -> None:
-    if len(reordering) > 0:
-        entry = tl.load(order + tl.program_id(0))
-        batch_head, q_tile = entry // rows, entry % rows
-        batch, head = batch_head * 0, batch_head
-    else:
-        batch_head = tl.program_id(0) // rows
-        batch, head = batch_head // heads, batch_head % heads
-        q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
+    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
 
@@ -215,6 +208,10 @@ def attention(
 
     Under a `reordering`, the log-sum-exp stays in the order of the places.
     """
+    if build.gluon:
+        from radial_attn.kernels.sm80 import forward
+
+        return forward.attention(q, k, v, tiles, kv_lengths, scale, int8, build.turn, reordering)
     batch, _, heads, dim = q.shape
     padded_dim = tile_width(dim)
     if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):

@@ -10,13 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from radial_attn.kernels.common.gluon import Shared
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Tiles
 from radial_attn.kernels.common.rows import LOG2_E, Row, read_row, valid_keys
 from radial_attn.kernels.portable.softmax_terms import terms_of
 from radial_attn.kernels.sm90.pipeline import (
     Descriptor,
     Pipeline,
-    Shared,
     consumer_release,
     consumer_wait,
     new_pipeline,

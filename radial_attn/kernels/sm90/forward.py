@@ -13,15 +13,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from radial_attn.kernels.common.gluon import HeadRows, Shared, head_rows_of, overflowed, per_row, sync_threads
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Pools, Reordering, Tiles, new_lse
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
-from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, read_row, valid_keys
+from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
 from radial_attn.kernels.configs import SM90_STAGES
-from radial_attn.kernels.sm90.mainloop import Pipelines, PoolTiles, mainloop, per_row
+from radial_attn.kernels.sm90.mainloop import Pipelines, PoolTiles, mainloop
 from radial_attn.kernels.sm90.pipeline import (
     Descriptor,
     Pipeline,
-    Shared,
     consumer_wait,
     new_barriers,
     new_pipeline,
@@ -29,10 +29,9 @@ from radial_attn.kernels.sm90.pipeline import (
     producer_load,
     stage_matrix,
     store_epilogue,
-    sync_threads,
     warp_specialize,
 )
-from radial_attn.kernels.sm90.reordering import HeadRows, gather_queries, head_rows_of, scatter_output
+from radial_attn.kernels.sm90.reordering import gather_queries, scatter_output
 from radial_attn.kernels.sm90.tiles import aligned_like, descriptor, launch_options, pad_dim, product_layout
 
 _STAGES = gl.constexpr(SM90_STAGES)
@@ -125,7 +124,7 @@ def _consumer(
     FROZEN: gl.constexpr = out.dtype == gl.bfloat16  # float16 weights lack the range
     acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, 0, FROZEN)
     if FROZEN:
-        _vote(pipelines, _overflowed(acc, row_sum), GROUP)
+        _vote(pipelines, overflowed(acc, row_sum), GROUP)
         if _second_pass_wanted(pipelines):
             acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, _tiles(row, far), False)
 
@@ -147,13 +146,6 @@ def _int8_queries(tile: Shared, k_mean: gl.tensor, SCORES: gl.constexpr) -> tupl
     step = int8_step(gl.max(gl.abs(q), 1))
     mean = gl.load(k_mean + gl.arange(0, tile.shape[1], gl.SliceLayout(0, OPERAND)))
     return to_int8(q * (1.0 / step)[:, None]), step, gl.sum(q * mean[None, :], 1)
-
-
-@gluon.jit
-def _overflowed(acc: gl.tensor, row_sum: gl.tensor) -> gl.tensor:
-    """Whether any row outgrew its frozen maximum. A NaN row sum comes from the inputs, and a second pass keeps it."""
-    finite = gl.convert_layout(gl.sum(gl.abs(acc), 1), row_sum.type.layout) < float("inf")
-    return gl.max(((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(gl.int32), 0)
 
 
 @gluon.jit
@@ -208,15 +200,9 @@ def attention_kernel(
     DIM: gl.constexpr = 0,
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
+    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
     if len(reordering) > 0:
-        entry = gl.load(order + gl.program_id(0))
-        batch_head, q_tile = entry // rows, entry % rows
-        batch, head = batch_head * 0, batch_head
         q, out = v, v  # for their dtype alone
-    else:
-        batch_head = gl.program_id(0) // rows
-        batch, head = batch_head // heads, batch_head % heads
-        q_tile = gl.load(order + head * head_rows + gl.program_id(0) % rows)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
     coord = _TileCoord(batch, head, head // group, q_tile * 64 * GROUPS)

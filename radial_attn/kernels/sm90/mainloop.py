@@ -6,8 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from radial_attn.kernels.common.gluon import Shared, per_row, thread_sums
 from radial_attn.kernels.common.rows import Row
-from radial_attn.kernels.sm90.pipeline import Pipeline, Shared, consumer_release, consumer_wait
+from radial_attn.kernels.sm90.pipeline import Pipeline, consumer_release, consumer_wait
 from radial_attn.kernels.sm90.tiles import product_layout
 
 
@@ -60,7 +61,7 @@ def mainloop(
     # In a row with no key, the first pool sets the maximum, or overflows a frozen one.
     row_max = gl.where(row.edge < 0, -1e38, gl.max(scores, 1) * factor)
     p = gl.where(own, gl.exp2(scores * factor[:, None] - row_max[:, None]), 0.0)
-    row_sum = _thread_sums(p)
+    row_sum = thread_sums(p)
     operand = gl.convert_layout(p.to(pipelines.v.tiles.dtype), WEIGHTS)
     acc = gl.zeros([64, DIM], gl.float32, product_layout(DIM))
 
@@ -81,7 +82,7 @@ def mainloop(
             row_sum *= per_row(rescale, row_sum)
             row_max = new_max
         p = gl.exp2(scores * factor[:, None] - row_max[:, None])
-        row_sum += _thread_sums(p)
+        row_sum += thread_sums(p)
         acc, _ = warpgroup_mma_wait(0, deps=[pending_acc, operand])  # the product reads `operand` until now
         consumer_release(pipelines.v, step + j)
         if not FROZEN:
@@ -139,7 +140,7 @@ def _add_pools(
             acc, row_sum = acc * per_row(rescale, acc), row_sum * per_row(rescale, row_sum)
             near_sum *= per_row(rescale, near_sum)
         p = gl.exp2(scores - row_max[:, None])
-        row_sum += _thread_sums(p)
+        row_sum += thread_sums(p)
         operand = gl.convert_layout(p.to(pipelines.v.tiles.dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
         acc = warpgroup_mma(operand, consumer_wait(pipelines.v, step + j), acc)
         consumer_release(pipelines.v, step + j)
@@ -170,14 +171,3 @@ def _column(row: Row, j: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _as_float(qk: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     return gl.convert_layout(qk.to(gl.float32), LAYOUT, assert_trivial=True)
-
-
-@gluon.jit
-def _thread_sums(p: gl.tensor) -> gl.tensor:
-    """Row sums as four partial sums, one for each thread that holds a part of the row, so that no shuffle is needed."""
-    return gl.sum(gl.sum(p.reshape([64, p.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def per_row(values: gl.tensor, matrix: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, matrix.type.layout))[:, None]

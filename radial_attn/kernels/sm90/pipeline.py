@@ -1,6 +1,6 @@
 """How the Hopper kernels' warps work together: a producer fills pipelines of shared-memory tiles for consumers.
 
-Gluon's differences between Triton versions are all here.
+Gluon's differences between Triton versions are all here, or in `common/gluon.py`.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -9,12 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from radial_attn.kernels.common.gluon import Shared, sync_threads
+
 # Triton 3.9 has only the short names, and 3.6 only the long ones.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
-Shared: TypeAlias = gl.shared_memory_descriptor
 Descriptor: TypeAlias = tma.tensor_descriptor
 
 

@@ -1,33 +1,10 @@
 """How a Hopper warpgroup gathers its 64 queries and scatters their output, where TMA cannot."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from radial_attn.kernels.sm90.pipeline import Shared, sync_threads
-
-
-class HeadRows(NamedTuple):
-    """One head's part of a `Reordering`. Without one, the kernel is compiled with an empty tuple in its place."""
-
-    order: gl.tensor
-    q: gl.tensor
-    q_stride: gl.tensor  # between tokens; the channels adjoin
-    out: gl.tensor
-    out_stride: gl.tensor
-
-
-@gluon.jit
-def head_rows_of(reordering: gl.tuple, head: gl.tensor) -> HeadRows:
-    head = head.to(gl.int64)
-    order, q, out = (
-        reordering[0] + head * reordering[1],
-        reordering[2] + head * reordering[4],
-        reordering[5] + head * reordering[7],
-    )
-    return HeadRows(order, q, gl.to_tensor(reordering[3]), out, gl.to_tensor(reordering[6]))
+from radial_attn.kernels.common.gluon import HeadRows, Shared, sync_threads
 
 
 @gluon.jit

@@ -1,0 +1,146 @@
+"""Block-sparse attention in Gluon, with four warps and Q in shared memory. A program owns one tile of queries."""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from radial_attn.kernels.common.gluon import head_rows_of, overflowed
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, tma_geometry
+from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
+from radial_attn.kernels.common.rows import LN_2, LOG2_E, own_tile, read_row, valid_keys
+from radial_attn.kernels.sm80.mainloop import ROWS, Stream, copy_layout, mainloop, new_tile
+
+
+@gluon.jit
+def _head_of(source: gl.tuple, batch: gl.tensor, head: gl.tensor) -> gl.tensor:
+    return source[0] + batch.to(gl.int64) * source[1] + head.to(gl.int64) * source[2]
+
+
+@gluon.jit
+def _stream(source: gl.tuple, batch: gl.tensor, head: gl.tensor, TURN: gl.constexpr, DIM: gl.constexpr) -> Stream:
+    base = _head_of(source, batch, head)
+    stride = gl.to_tensor(DIM) if base.dtype.element_ty == gl.int8 else source[3]
+    return Stream(new_tile(base.dtype.element_ty, TURN, DIM), base, stride)
+
+
+@gluon.jit
+def _tokens(
+    reordering: gl.tuple, head: gl.tensor, q_tile: gl.tensor, QUERIES: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tensor:
+    """A column of the tile's queries."""
+    place = q_tile * QUERIES + gl.arange(0, QUERIES, gl.SliceLayout(1, LAYOUT))[:, None]
+    return gl.load(head_rows_of(reordering, head).order + place) if len(reordering) > 0 else place
+
+
+@gluon.jit(do_not_specialize=SIZE_ARGUMENTS)
+def attention_kernel(
+    q_source: gl.tuple,
+    k_source: gl.tuple,
+    v_source: gl.tuple,
+    out: gl.tensor,
+    lse: gl.tensor,
+    k_scales: "gl.tensor | None",
+    k_mean: "gl.tensor | None",
+    scale: gl.tensor,
+    indptr: gl.tensor,
+    indices: gl.tensor,
+    order: gl.tensor,
+    kv_lengths: gl.tensor,
+    has_lengths: gl.tensor,
+    rows: gl.tensor,
+    head_rows: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    q_tokens: gl.tensor,
+    kv_tokens: gl.tensor,
+    QUERIES: gl.constexpr,
+    KEYS: gl.constexpr,
+    TURN: gl.constexpr,
+    DIM: gl.constexpr,
+    reordering: gl.tuple = (),
+) -> None:
+    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
+    length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
+    row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
+
+    WIDE: gl.constexpr = copy_layout(DIM, 16)
+    token = _tokens(reordering, head, q_tile, QUERIES, WIDE)
+    channel = gl.arange(0, DIM, gl.SliceLayout(0, WIDE))[None, :]
+    q = gl.load(_head_of(q_source, batch, head) + token.to(gl.int64) * q_source[3] + channel, token < q_tokens, 0.0)
+    factor, shift = gl.full([QUERIES], LOG2_E, gl.float32, ROWS) * scale, 0.0
+    if k_scales is not None:
+        kv_batch_head = (batch_head // group).to(gl.int64)
+        k_scales += kv_batch_head * gl.cdiv(kv_tokens, KEYS)
+        wide = q.to(gl.float32)
+        step = int8_step(gl.max(gl.abs(wide), 1))
+        q = to_int8(wide * (1.0 / step)[:, None])
+        shift = gl.convert_layout(gl.sum(wide * gl.load(k_mean + kv_batch_head * DIM + channel), 1), ROWS) * scale
+        factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
+    queries = new_tile(q.dtype, QUERIES, DIM)
+    queries.store(q)
+
+    k, v = _stream(k_source, batch, head // group, TURN, DIM), _stream(v_source, batch, head // group, TURN, DIM)
+    FROZEN: gl.constexpr = out.dtype.element_ty != gl.float16  # float16 weights lack the range
+    acc, row_sum, row_max = mainloop(queries, factor, k, k_scales, v, row, KEYS, FROZEN)
+    if FROZEN:  # noqa: SIM102 (decided at compile time)
+        if overflowed(acc, row_sum) != 0:
+            acc, row_sum, row_max = mainloop(queries, factor, k, k_scales, v, row, KEYS, False)
+
+    query = q_tile * QUERIES + gl.arange(0, QUERIES, ROWS)
+    empty = row_sum == 0
+    row_sum = gl.where(empty, 1.0, row_sum)
+    row_lse = gl.where(empty, float("-inf"), (row_max + gl.log2(row_sum)) * LN_2 + shift)
+    gl.store(lse + batch_head.to(gl.int64) * q_tokens + query, row_lse, mask=query < q_tokens)
+    result = gl.convert_layout((acc * (1.0 / row_sum)[:, None]).to(out.dtype.element_ty), WIDE)
+    token = _tokens(reordering, head, q_tile, QUERIES, WIDE)  # again, so that it holds no registers in the loop
+    if len(reordering) > 0:
+        scattered = head_rows_of(reordering, head)
+        targets = scattered.out + token.to(gl.int64) * scattered.out_stride
+    else:
+        targets = out + ((batch.to(gl.int64) * q_tokens + token) * heads + head) * DIM
+    gl.store(targets + channel, result, token < q_tokens)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiles: Tiles,
+    kv_lengths: Tensor | None,
+    scale: float,
+    int8: bool,
+    turn: int,
+    reordering: Reordering | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Tiles have 64 or 128 queries and a multiple of `turn` keys, and the head size is 64 or 128."""
+    batch, _, heads, dim = q.shape
+    out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
+    keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, dim) if int8 else (k, None, None)
+    attention_kernel[(batch * heads * tiles.rows,)](
+        *map(_source, (q, keys, v)),
+        out,
+        lse,
+        k_scales,
+        k_mean,
+        scale,
+        **tiles.arguments(q, k, kv_lengths),
+        QUERIES=tiles.height,
+        KEYS=tiles.width,
+        TURN=turn,
+        DIM=dim,
+        reordering=() if reordering is None else reordering.argument(q),
+        enable_fp_fusion=True,
+        num_warps=4,
+    )
+    return out, lse
+
+
+def _source(tensor: Tensor) -> tuple[object, ...]:
+    """A pointer, and its strides between batch items, heads and tokens.
+
+    A thread copies 16 bytes at a time, which Triton allows only if the address and the strides are multiples of 16.
+    """
+    if tensor.stride(3) != 1 or any(n % 16 for n in (tensor.data_ptr(), *tma_geometry(tensor)[1][:3])):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor, *tma_geometry(tensor)[1][:3]

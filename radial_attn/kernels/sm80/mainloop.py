@@ -1,0 +1,129 @@
+"""One pass over a row of keys. V is copied while the scores are multiplied, and the next K while the values are."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from radial_attn.kernels.common.gluon import Shared, per_row, sync_threads, thread_sums
+from radial_attn.kernels.common.rows import Row
+
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+ROWS = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
+
+
+class Stream(NamedTuple):
+    """One head of K or V, and the buffer that holds a turn's keys of it."""
+
+    tile: Shared
+    base: gl.tensor
+    stride: gl.tensor  # between tokens; the channels adjoin
+
+
+@gluon.constexpr_function
+def copy_layout(dim: int, bits: int) -> gl.BlockedLayout:
+    """A thread takes 16 bytes, and a warp up to 128 of each row."""
+    across = min(8, dim * bits // 128)
+    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def _swizzled(dim: int, bits: int) -> gl.SwizzledSharedLayout:
+    across = min(8, dim * bits // 128)
+    return gl.SwizzledSharedLayout(128 // bits, 8 // across, across, [1, 0])
+
+
+@gluon.jit
+def new_tile(dtype: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(dtype, [TOKENS, DIM], _swizzled(DIM, dtype.primitive_bitwidth))
+
+
+@gluon.jit
+def _fetch(stream: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
+    """Start to copy the tokens from `at` on. At the edge, those before the first come as zeros."""
+    LAYOUT: gl.constexpr = copy_layout(stream.tile.shape[1], stream.tile.dtype.primitive_bitwidth)
+    token = gl.arange(0, stream.tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    channel = gl.arange(0, stream.tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    sources = stream.base + channel + (at + token).to(gl.int64) * stream.stride
+    async_copy.async_copy_global_to_shared(stream.tile, sources, at + token >= 0 if EDGE else None, ".cg")
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _swap(upcoming: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
+    """Wait for the copy in flight, and start the next one into the buffer that every warp has just finished with."""
+    async_copy.wait_group(0)
+    sync_threads()
+    _fetch(upcoming, at, EDGE)
+
+
+@gluon.jit
+def _products(q: Shared, k: Shared) -> gl.tensor:
+    WIDTH: gl.constexpr = 32 // k.dtype.primitive_bitwidth
+    qk = gl.full([q.shape[0], k.shape[0]], 0, gl.int32 if k.dtype == gl.int8 else gl.float32, PRODUCT)
+    keys = k.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, WIDTH))
+    return mma_v2(q.load(gl.DotOperandLayout(0, PRODUCT, WIDTH)), keys, qk).to(gl.float32)
+
+
+@gluon.jit
+def _accumulate(qk: gl.tensor, factor: gl.tensor, v: Shared, state: gl.tuple, FROZEN: gl.constexpr) -> gl.tuple:
+    acc, row_sum, row_max = state
+    if not FROZEN:
+        new_max = gl.maximum(row_max, gl.max(qk, 1) * factor)
+        rescale = gl.exp2(row_max - new_max)
+        acc, row_sum, row_max = acc * rescale[:, None], row_sum * per_row(rescale, row_sum), new_max
+    p = gl.exp2(qk * factor[:, None] - row_max[:, None])
+    weights = gl.convert_layout(p.to(v.dtype), gl.DotOperandLayout(0, PRODUCT, 2))
+    acc = mma_v2(weights, v.load(gl.DotOperandLayout(1, PRODUCT, 2)), acc)
+    return acc, row_sum + thread_sums(p), row_max
+
+
+@gluon.jit
+def _factor(q_factor: gl.tensor, k_scales: gl.tensor, column: gl.tensor) -> gl.tensor:
+    return q_factor if k_scales is None else q_factor * gl.load(k_scales + column)
+
+
+@gluon.jit
+def mainloop(
+    q: Shared,
+    q_factor: gl.tensor,
+    k: Stream,
+    k_scales: "gl.tensor | None",
+    v: Stream,
+    row: Row,
+    KEYS: gl.constexpr,
+    FROZEN: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
+    TURN: gl.constexpr = k.tile.shape[0]
+    TURNS: gl.constexpr = KEYS // TURN
+    edge_k_at = row.edge_at if k_scales is None else row.edge * KEYS  # int8 keys were stored with the window slid
+    _fetch(k, edge_k_at, True)
+    factor = _factor(q_factor, k_scales, gl.maximum(row.edge, 0))
+    at = gl.load(row.inner, mask=row.count > 0, other=-1) * KEYS
+    state = (
+        gl.full(q.shape, 0, gl.float32, PRODUCT),
+        thread_sums(gl.full([q.shape[0], TURN], 0, gl.float32, PRODUCT)),
+        gl.full([q.shape[0]], -1e38, gl.float32, ROWS),  # finite, since a whole turn may be masked
+    )
+    for first in range(0, KEYS, TURN):
+        _swap(v, row.edge_at + first, True)
+        is_own = first + gl.arange(0, TURN, gl.SliceLayout(0, PRODUCT))[None, :] >= row.edge_skip
+        qk = gl.where(is_own, _products(q, k.tile), float("-inf"))
+        _swap(k, gl.where(first + TURN < KEYS, edge_k_at + first + TURN, at), True)
+        state = _accumulate(qk, factor, v.tile, state, False)
+
+    turns = row.count * TURNS
+    for j in range(turns):
+        following = gl.minimum(j + 1, turns - 1).to(gl.uint32)  # unsigned, so that dividing is a shift
+        upcoming = gl.load(row.inner + following // TURNS) * KEYS + (following % TURNS * TURN).to(gl.int32)
+        factor = _factor(q_factor, k_scales, at.to(gl.uint32) // KEYS)
+        _swap(v, at, False)
+        qk = _products(q, k.tile)
+        _swap(k, upcoming, False)
+        state, at = _accumulate(qk, factor, v.tile, state, FROZEN), upcoming
+    async_copy.wait_group(0)  # the last turn fetched its own keys again
+    sync_threads()
+    acc, row_sum, row_max = state
+    return acc, gl.convert_layout(gl.sum(row_sum, 1), ROWS), row_max

@@ -81,7 +81,7 @@ def subjects(*names, float32=("reference",)):
 
 
 def gluon_build(q, tiles, int8, arch):
-    if not GLUON_BUILD.takes(q.shape[3], tiles.height):
+    if not GLUON_BUILD.takes(q.shape[3], (tiles.height, tiles.width)):
         pytest.skip("the Gluon build is never chosen for this size")
     return GLUON_BUILD
 

@@ -35,7 +35,7 @@ def build_for(q: Tensor, tiles: Tiles, int8: bool, arch: int) -> Build:
         return builds[0]
     trial = _Trial(q.device, q.dtype, q.shape[3], (tiles.height, tiles.width), int8, arch)
     if trial not in _chosen and can_time_on(q.device):
-        builds = tuple(b for b in builds if b.takes(trial.dim, tiles.height) and (not b.gluon or _has_gluon()))
+        builds = tuple(b for b in builds if b.takes(trial.dim, trial.tile) and (not b.gluon or _has_gluon()))
         _chosen[trial] = fastest(builds, trial.conditions(builds), partial(trial.time_of, builds[0]))
     return _chosen.get(trial, builds[0])
 

@@ -20,9 +20,9 @@ class Build(NamedTuple):
     turn: int = 64
     gluon: bool = False
 
-    def takes(self, dim: int, height: int) -> bool:
-        """Whether it can run heads of size `dim`, in tiles of `height` queries."""
-        return not self.gluon or (dim in (64, 128) and height >= 64)
+    def takes(self, dim: int, tile: tuple[int, int]) -> bool:
+        """Whether it can run heads of size `dim`, in tiles of so many queries and keys."""
+        return not self.gluon or (dim in (64, 128) and min(tile) >= 64)
 
 
 class TileConfig(NamedTuple):

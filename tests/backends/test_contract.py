@@ -255,6 +255,15 @@ def test_tokens_too_far_apart_for_32_bit_offsets_are_copied():
 
 
 @pytest.mark.gpu
+def test_tokens_too_far_apart_for_32_bit_offsets_are_read_right(ours):
+    q, k, v = ours.inputs(40, heads=1)
+    if torch.cuda.mem_get_info()[0] < 2**34:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    far = v.new_empty_strided(v.shape, (0, 2**26 + 2**23, 64, 1)).copy_(v)
+    ours.check(q, k, far, BlockLayout.full(40))
+
+
+@pytest.mark.gpu
 def test_no_host_sync_even_on_a_new_layout(ours):
     q, k, v = ours.inputs(300)
     kv_lengths = lengths(290)

@@ -113,12 +113,12 @@ def attention(
     turn: int,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles have 64 or 128 queries and a multiple of `turn` keys, and the head size is 64 or 128."""
+    """Tiles have 64 or 128 queries and two or more turns of keys, and the head size is 64 or 128."""
     batch, _, heads, dim = q.shape
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, dim) if int8 else (k, None, None)
     attention_kernel[(batch * heads * tiles.rows,)](
-        *map(_source, (q, keys, v)),
+        *(_source(tensor, turn) for tensor in (q, keys, v)),
         out,
         lse,
         k_scales,
@@ -136,11 +136,13 @@ def attention(
     return out, lse
 
 
-def _source(tensor: Tensor) -> tuple[object, ...]:
+def _source(tensor: Tensor, turn: int) -> tuple[object, ...]:
     """A pointer, and its strides between batch items, heads and tokens.
 
     A thread copies 16 bytes at a time, which Triton allows only if the address and the strides are multiples of 16.
+    Offsets within a turn are 32-bit.
     """
-    if tensor.stride(3) != 1 or any(n % 16 for n in (tensor.data_ptr(), *tma_geometry(tensor)[1][:3])):
+    aligned = tensor.stride(3) == 1 and not any(n % 16 for n in (tensor.data_ptr(), *tma_geometry(tensor)[1][:3]))
+    if not aligned or turn * tensor.stride(1) >= 2**31:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     return tensor, *tma_geometry(tensor)[1][:3]

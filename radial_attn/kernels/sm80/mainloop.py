@@ -45,7 +45,7 @@ def _fetch(stream: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = copy_layout(stream.tile.shape[1], stream.tile.dtype.primitive_bitwidth)
     token = gl.arange(0, stream.tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     channel = gl.arange(0, stream.tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    sources = stream.base + channel + (at + token).to(gl.int64) * stream.stride
+    sources = stream.base + at.to(gl.int64) * stream.stride + (token * stream.stride + channel)
     async_copy.async_copy_global_to_shared(stream.tile, sources, at + token >= 0 if EDGE else None, ".cg")
     async_copy.commit_group()
 
@@ -80,8 +80,8 @@ def _accumulate(qk: gl.tensor, factor: gl.tensor, v: Shared, state: gl.tuple, FR
 
 
 @gluon.jit
-def _factor(q_factor: gl.tensor, k_scales: gl.tensor, column: gl.tensor) -> gl.tensor:
-    return q_factor if k_scales is None else q_factor * gl.load(k_scales + column)
+def _key_scale(k_scales: "gl.tensor | None", column: gl.tensor) -> gl.tensor:
+    return 1.0 if k_scales is None else gl.load(k_scales + column)
 
 
 @gluon.jit
@@ -98,9 +98,10 @@ def mainloop(
     """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
     TURN: gl.constexpr = k.tile.shape[0]
     TURNS: gl.constexpr = KEYS // TURN
+    gl.static_assert(TURNS >= 2)
     edge_k_at = row.edge_at if k_scales is None else row.edge * KEYS  # int8 keys were stored with the window slid
     _fetch(k, edge_k_at, True)
-    factor = _factor(q_factor, k_scales, gl.maximum(row.edge, 0))
+    factor = q_factor * _key_scale(k_scales, gl.maximum(row.edge, 0))
     at = gl.load(row.inner, mask=row.count > 0, other=-1) * KEYS
     state = (
         gl.full(q.shape, 0, gl.float32, PRODUCT),
@@ -114,15 +115,17 @@ def mainloop(
         _swap(k, gl.where(first + TURN < KEYS, edge_k_at + first + TURN, at), True)
         state = _accumulate(qk, factor, v.tile, state, False)
 
-    turns = row.count * TURNS
-    for j in range(turns):
-        following = gl.minimum(j + 1, turns - 1).to(gl.uint32)  # unsigned, so that dividing is a shift
-        upcoming = gl.load(row.inner + following // TURNS) * KEYS + (following % TURNS * TURN).to(gl.int32)
-        factor = _factor(q_factor, k_scales, at.to(gl.uint32) // KEYS)
+    turns, upcoming = row.count * TURNS, at + TURN
+    k_scale = _key_scale(k_scales, gl.maximum(at, 0) // KEYS)
+    for j in range(turns):  # scales are fetched one turn ahead and columns two, so that no load is waited for
         _swap(v, at, False)
         qk = _products(q, k.tile)
         _swap(k, upcoming, False)
-        state, at = _accumulate(qk, factor, v.tile, state, FROZEN), upcoming
+        factor = q_factor * k_scale
+        k_scale = _key_scale(k_scales, upcoming.to(gl.uint32) // KEYS)  # unsigned, so that dividing is a shift
+        later = gl.minimum(j + 2, turns - 1).to(gl.uint32)
+        at, upcoming = upcoming, gl.load(row.inner + later // TURNS) * KEYS + (later % TURNS * TURN).to(gl.int32)
+        state = _accumulate(qk, factor, v.tile, state, FROZEN)
     async_copy.wait_group(0)  # the last turn fetched its own keys again
     sync_threads()
     acc, row_sum, row_max = state

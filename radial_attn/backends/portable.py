@@ -19,7 +19,7 @@ _OLDEST_ON_SM100 = {Feature.GRADIENTS: (3, 5), Feature.ADAPTIVE: (3, 6)}
 class Portable(TiledBackend):
     name = "triton"
     rank = 20
-    min_tokens = 12_000  # at 9,360 it only matches dense attention
+    min_tokens = 12_000  # at 9,360 it gains little or nothing
     max_density = 0.7
 
     def config(self, device: torch.device) -> TileConfig:

@@ -4,10 +4,12 @@ from typing import NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT
 
-# Triton 3.9 has only the short name, and 3.6 only the long one.
+# Triton 3.9 has only the short names, and 3.6 only the long ones.
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
 
 Shared: TypeAlias = gl.shared_memory_descriptor

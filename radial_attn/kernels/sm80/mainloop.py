@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from radial_attn.kernels.common.gluon import Shared, per_row, sync_threads, thread_sums
+from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads, thread_sums
 from radial_attn.kernels.common.rows import Row
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
@@ -46,7 +46,7 @@ def _fetch(stream: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
     token = gl.arange(0, stream.tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     channel = gl.arange(0, stream.tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     sources = stream.base + at.to(gl.int64) * stream.stride + (token * stream.stride + channel)
-    async_copy.async_copy_global_to_shared(stream.tile, sources, at + token >= 0 if EDGE else None, ".cg")
+    async_load(stream.tile, sources, at + token >= 0 if EDGE else None, ".cg")
     async_copy.commit_group()
 
 

@@ -37,12 +37,6 @@ def head_rows_of(reordering: gl.tuple, head: gl.tensor) -> HeadRows:
 
 
 @gluon.jit
-def thread_sums(p: gl.tensor) -> gl.tensor:
-    """Row sums as four partial sums, one for each thread that holds a part of the row, so that no shuffle is needed."""
-    return gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
 def per_row(values: gl.tensor, matrix: gl.tensor) -> gl.tensor:
     return gl.convert_layout(values, gl.SliceLayout(1, matrix.type.layout))[:, None]
 

@@ -59,3 +59,9 @@ def read_row(indptr: tl.tensor, indices: tl.tensor, entry: tl.tensor, length: tl
         edge = tl.load(indices + end - 1, mask=end > start, other=-1)
     edge_at = tl.minimum(edge * KEYS, length - KEYS)
     return Row(indices + start, tl.maximum(end - start - 1, 0), edge, edge_at, tl.maximum(edge * KEYS, 0) - edge_at)
+
+
+@triton.jit
+def thread_sums(p: tl.tensor) -> tl.tensor:
+    """Four partial sums of each row. A product leaves 2 of every 8 columns in a thread, so these need no shuffle."""
+    return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3), 1)

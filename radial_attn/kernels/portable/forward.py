@@ -8,7 +8,16 @@ from torch import Tensor
 
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
-from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT, LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
+from radial_attn.kernels.common.rows import (
+    FROZEN_SUM_LIMIT,
+    LN_2,
+    LOG2_E,
+    Row,
+    own_tile,
+    read_row,
+    thread_sums,
+    valid_keys,
+)
 from radial_attn.kernels.configs import Build
 from radial_attn.kernels.portable.tiles import (
     HeadSlice,
@@ -53,12 +62,6 @@ def _edge_qk(
 
 
 @triton.jit
-def _sums_by_thread(p: tl.tensor) -> tl.tensor:
-    """Four partial sums of each row. A product leaves 2 of every 8 columns in a thread, so these need no shuffle."""
-    return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3), 1)
-
-
-@triton.jit
 def _online_softmax(
     qk: tl.tensor, factor: tl.tensor, acc: tl.tensor, row_sum: tl.tensor, row_max: tl.tensor, FROZEN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -68,7 +71,7 @@ def _online_softmax(
         rescale = tl.exp2(row_max - new_max)
         acc, row_sum, row_max = acc * rescale[:, None], row_sum * rescale[:, None], new_max
     p = tl.exp2(qk * _per_row(factor) - row_max[:, None])
-    return p, acc, row_sum + _sums_by_thread(p), row_max
+    return p, acc, row_sum + thread_sums(p), row_max
 
 
 @triton.jit

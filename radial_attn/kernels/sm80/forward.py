@@ -142,7 +142,9 @@ def _source(tensor: Tensor, turn: int) -> tuple[object, ...]:
     A thread copies 16 bytes at a time, which Triton allows only if the address and the strides are multiples of 16.
     Offsets within a turn are 32-bit.
     """
-    aligned = tensor.stride(3) == 1 and not any(n % 16 for n in (tensor.data_ptr(), *tma_geometry(tensor)[1][:3]))
-    if not aligned or turn * tensor.stride(1) >= 2**31:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor, *tma_geometry(tensor)[1][:3]
+    strides = tma_geometry(tensor)[1][:3]
+    aligned = tensor.stride(3) == 1 and not any(n % 16 for n in (tensor.data_ptr(), *strides))
+    if aligned and turn * tensor.stride(1) < 2**31:
+        return tensor, *strides
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    return copy, *tma_geometry(copy)[1][:3]

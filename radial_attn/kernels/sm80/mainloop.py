@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads, thread_sums
-from radial_attn.kernels.common.rows import Row
+from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads
+from radial_attn.kernels.common.rows import Row, thread_sums
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 ROWS = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))

@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from radial_attn.kernels.common.gluon import Shared, per_row, thread_sums
-from radial_attn.kernels.common.rows import Row
+from radial_attn.kernels.common.gluon import Shared, per_row
+from radial_attn.kernels.common.rows import Row, thread_sums
 from radial_attn.kernels.sm90.pipeline import Pipeline, consumer_release, consumer_wait
 from radial_attn.kernels.sm90.tiles import product_layout
 

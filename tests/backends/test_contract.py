@@ -254,6 +254,28 @@ def test_tokens_too_far_apart_for_32_bit_offsets_are_copied():
     assert strided(near)[0] is near and strided(far)[1][1] == 64
 
 
+@pytest.mark.parametrize(
+    ("strides", "offset", "is_copied"),
+    [
+        ((0, 384, 64, 1), 128, False),  # a part of a fused projection
+        ((0, 64, 8192, 1), 0, False),  # heads before tokens
+        ((0, 2**25, 64, 1), 0, False),
+        ((0, 2**26, 64, 1), 0, True),
+        ((0, 136, 64, 1), 0, True),
+        ((0, 128, 64, 1), 1, True),
+        ((0, 256, 128, 2), 0, True),
+    ],
+)
+def test_the_gluon_build_copies_only_what_it_cannot_read_in_place(strides, offset, is_copied):
+    pytest.importorskip("triton", "3.6")
+    from radial_attn.kernels.sm80.forward import _source
+
+    view = torch.empty(2**34, dtype=torch.bfloat16, device="meta").as_strided((1, 128, 2, 64), strides, offset)
+    source, _, head_stride, token_stride = _source(view, 32)
+    assert (source is not view) == is_copied
+    assert (token_stride, head_stride) == ((128, 64) if is_copied else strides[1:3])
+
+
 @pytest.mark.gpu
 def test_tokens_too_far_apart_for_32_bit_offsets_are_read_right(ours):
     q, k, v = ours.inputs(40, heads=1)

@@ -11,6 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
+SM100_SPILLS = {"_halve_large": 288, "_halve_pairs": 96, "_fit": 96, "_summarise": 32}  # bytes, outside any loop
 
 
 def build(*specs):
@@ -40,7 +41,7 @@ def test_every_portable_kernel_fits(arch):
         variants += ("bfloat16:128:128:packed", "float16:256:128:packed")
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
-        assert arch != 100 or kernel["name"] != "attention_kernel" or not kernel["stack"], spec
+        assert arch != 100 or kernel["stack"] <= SM100_SPILLS.get(kernel["name"], 0), (spec, kernel["name"])
 
 
 @pytest.mark.slow

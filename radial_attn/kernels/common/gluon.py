@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from radial_attn.kernels.common.rows import FROZEN_SUM_LIMIT
+from radial_attn.kernels.common.rows import overflowed_rows
 
 # Triton 3.9 has only the short names, and 3.6 only the long ones.
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -43,6 +43,5 @@ def per_row(values: gl.tensor, matrix: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def overflowed(acc: gl.tensor, row_sum: gl.tensor) -> gl.tensor:
-    """Whether any row outgrew its frozen maximum. A NaN row sum comes from the inputs, and a second pass keeps it."""
-    finite = gl.convert_layout(gl.sum(gl.abs(acc), 1), row_sum.type.layout) < float("inf")
-    return gl.max(((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(gl.int32), 0)
+    """Whether any row outgrew its frozen maximum."""
+    return gl.max(overflowed_rows(gl.convert_layout(gl.sum(gl.abs(acc), 1), row_sum.type.layout), row_sum), 0)

@@ -62,6 +62,16 @@ def read_row(indptr: tl.tensor, indices: tl.tensor, entry: tl.tensor, length: tl
 
 
 @triton.jit
+def overflowed_rows(acc_sizes: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """1 for each row that outgrew its frozen maximum. A NaN row sum comes from the inputs, and a second pass keeps it.
+
+    `acc_sizes` holds the sum of the magnitudes in each row of the accumulator.
+    """
+    finite = acc_sizes < float("inf")
+    return ((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(tl.int32)
+
+
+@triton.jit
 def thread_sums(p: tl.tensor) -> tl.tensor:
     """Four partial sums of each row. A product leaves 2 of every 8 columns in a thread, so these need no shuffle."""
     return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 3), 1)

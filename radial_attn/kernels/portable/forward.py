@@ -9,10 +9,10 @@ from torch import Tensor
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import (
-    FROZEN_SUM_LIMIT,
     LN_2,
     LOG2_E,
     Row,
+    overflowed_rows,
     own_tile,
     read_row,
     thread_sums,
@@ -178,9 +178,8 @@ def attention_kernel(
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
     FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
     acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, FROZEN)
-    if FROZEN:
-        finite = tl.sum(tl.abs(acc), 1) < float("inf")
-        if tl.max(((row_sum > FROZEN_SUM_LIMIT) | ((row_sum == row_sum) & ~finite)).to(tl.int32)) != 0:
+    if FROZEN:  # noqa: SIM102 (decided at compile time)
+        if tl.max(overflowed_rows(tl.sum(tl.abs(acc), 1), row_sum)) != 0:
             acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, False)
 
     query = q_tile * QUERIES + tl.arange(0, QUERIES)

@@ -3,6 +3,8 @@
 import math
 import numbers
 import operator
+import re
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -47,6 +49,30 @@ def true_or_false(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def parse_size(size: Any) -> tuple[int, int, int]:
+    """The height, width and frames in a text such as `"480x832x81"`."""
+    try:
+        height, width, frames = map(int, re.split("[xX\N{MULTIPLICATION SIGN}]", size))
+    except (TypeError, ValueError):
+        raise InputError(f"--size takes HEIGHTxWIDTHxFRAMES, such as 768x1280x69, not {size!r}") from None
+    return (
+        whole_number("--size's height", height),
+        whole_number("--size's width", width),
+        whole_number("--size's frames", frames),
+    )
+
+
+def resolve_size(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with `height`, `width` and `frames` in place of any `size`. The two ways must not disagree."""
+    resolved = dict(options)
+    if (size := resolved.pop("size", None)) is not None:
+        for name, value in zip(("height", "width", "frames"), parse_size(size), strict=True):
+            if resolved.get(name) not in (None, value):
+                raise InputError(f"--size {size} and --{name} {resolved[name]} disagree; give one of them")
+            resolved[name] = value
+    return resolved
 
 
 def one_line(error: BaseException) -> str:

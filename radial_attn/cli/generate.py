@@ -34,6 +34,15 @@ FLAGS: dict[str, Flags] = {
             metavar="FILE",
         ),
         "transformer_2": flag(str | None, "Like --transformer, for Wan 2.2's low-noise expert.", metavar="FILE"),
+        "text_encoder": flag(
+            str | None,
+            "A .safetensors or .gguf file, as ComfyUI keeps it, to run in place of the model's text encoder.",
+            metavar="FILE",
+        ),
+        "text_encoder_2": flag(str | None, "Like --text-encoder, for HunyuanVideo's CLIP.", metavar="FILE"),
+        "vae": flag(
+            str | None, "A .safetensors file, as ComfyUI keeps it, to run in place of the model's VAE.", metavar="FILE"
+        ),
         "prompt": flag(str | None, "What the video shows."),
         "prompt_file": flag(Path | None, "Make one video for each line of this file."),
         "negative_prompt": flag(str | None, "What the video avoids.", "--negative-prompt", "--negative_prompt"),

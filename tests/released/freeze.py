@@ -1,6 +1,7 @@
 """Save what a release writes and offers: `python -m tests.released.freeze FOLDER`.
 
-`tests/data/` holds its output for commit f7a5772. Those files are never made again: a new format gets files of its own.
+`tests/data/` holds its output for commit f7a5772, and that of `freeze_pickles.py` for d786f8c. Those files are never
+made again: a new format gets files of its own.
 """
 
 import json

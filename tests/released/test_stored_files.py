@@ -1,6 +1,8 @@
 """What users saved with a release opens whole. `freeze.py` made these files."""
 
+import gzip
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import radial_attn
 from tests.adapters.oracle import assert_same, distance, forward
 from tests.cli.conftest import cli, offline  # noqa: F401
 from tests.released.freeze import BATCH, BATCH_FLAGS, COMPARE, FINETUNE, PATCHED, cache_a_tiny_wan
+from tests.released.freeze_pickles import PICKLED, sample
 
 DATA = Path(__file__).parents[1] / "data"
 LORA = "pytorch_lora_weights.safetensors"
@@ -77,3 +80,18 @@ def test_a_pickled_patched_transformer_runs_as_it_did_and_can_be_unpatched(name)
     stock.load_state_dict(model.state_dict())
     assert torch.equal(forward(model), forward(stock))
     assert distance(forward(model)[:, :2, ::4], saved["output"]) > 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:radial_attn. UnknownModel is not built in")
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_version_2_pickle_runs_as_it_did_and_can_be_saved_again_and_unpatched(name):
+    with gzip.open(DATA / f"patched_{name}_v2.pt.gz") as file:
+        saved = torch.load(file, weights_only=False)
+    patched, want = saved["patched"], saved["output"]
+    again = pickle.loads(pickle.dumps(patched))
+    assert_same(sample(patched), want, 1e-5)
+    assert_same(sample(again), want, 1e-5)
+
+    radial_attn.apply(patched, pattern="adaptive").remove()
+    assert distance(sample(patched), want) > 1e-4
+    assert b"radial_attn" not in pickle.dumps(patched)

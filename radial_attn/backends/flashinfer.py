@@ -38,6 +38,7 @@ class _Split:
     wrapper: Any  # None if no block lies there
     unseen: Tensor | None  # the queries that keep nothing there, for which FlashInfer's output means nothing
     tail: Tiles | None
+    shrink: float  # multiplies both Q and K for the wrapper, whose scale makes up for it
 
 
 @dataclass(frozen=True)
@@ -121,9 +122,12 @@ def planned_wrapper(layout: BlockLayout, q: Tensor, k: Tensor, scale: float, ker
 def _split(layout: BlockLayout, q: Tensor, k: Tensor, scale: float, column: int) -> _Split:
     mask, tokens = layout.to_dense(), column * layout.kv_block
     wrapper = unseen = tail = None
+    # FlashInfer masks a key by setting its product with the query to -50,000, which a tiny scale would bring back to
+    # nearly zero. So powers of two move from the scale to Q and K until it is at least 1/16, as the usual ones are.
+    shrink = 2.0 ** min(0, round(math.log2(8 * scale) / 2))
     if mask[:, :column].any():
         whole = BlockLayout.from_dense(mask[:, :column], layout.q_tokens, layout.block_size, kv_tokens=tokens)
-        wrapper = planned_wrapper(whole, q, k, scale, "fa3" if arch_of(q.device) == 90 else "fa2")
+        wrapper = planned_wrapper(whole, q, k, scale / shrink**2, "fa3" if arch_of(q.device) == 90 else "fa2")
         empty_rows = whole.indptr.diff() == 0
         if empty_rows.any():
             unseen = upload(empty_rows.repeat_interleave(layout.q_block)[: layout.q_tokens], q.device)
@@ -131,7 +135,7 @@ def _split(layout: BlockLayout, q: Tensor, k: Tensor, scale: float, column: int)
         tail_tokens = layout.kv_tokens - tokens
         rest = BlockLayout.from_dense(mask[:, column:], layout.q_tokens, layout.block_size, kv_tokens=tail_tokens)
         tail = Portable().plan(rest, q, k, scale)
-    return _Split(tokens, wrapper, unseen, tail)
+    return _Split(tokens, wrapper, unseen, tail, shrink)
 
 
 def _run_whole_blocks(split: _Split, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
@@ -139,7 +143,10 @@ def _run_whole_blocks(split: _Split, q: Tensor, k: Tensor, v: Tensor, out: Tenso
     if split.wrapper is None:
         out.zero_()
         return q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
-    _, lse = split.wrapper.run(*map(packed, (q, k[: split.tokens], v[: split.tokens])), out=out, return_lse=True)
+    k, v = k[: split.tokens], v[: split.tokens]
+    if split.shrink != 1:
+        q, k = q * split.shrink, k * split.shrink
+    _, lse = split.wrapper.run(*map(packed, (q, k, v)), out=out, return_lse=True)
     if split.unseen is not None:
         out.masked_fill_(split.unseen[:, None, None], 0)
         lse.masked_fill_(split.unseen[:, None], -math.inf)

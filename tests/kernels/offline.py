@@ -68,7 +68,7 @@ def dump(kernel, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
-def build(spec):
+def build(spec, handle_launches=compile_launches):
     name, arch, dtype, dim, block, *more = spec.split(":")
     arch, block = int(arch), int(block)
     backend = {"hopper": Hopper, "portable": Portable, "gluon": Portable}[name](int8="int8" in more)
@@ -100,7 +100,7 @@ def build(spec):
         mock.patch("radial_attn.ops.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.far_field.arch_of", lambda device: arch),
     ):
-        return compile_launches(arch, launch)
+        return handle_launches(arch, launch)
 
 
 def unused_barriers(ir):

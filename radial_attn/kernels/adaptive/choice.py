@@ -146,6 +146,7 @@ def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, 
         _TILE_ROWS,
         _TILE_RUNS,
         padded_dim,
+        enable_fp_fusion=True,
     )
     indptr, indices, order = (
         counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))
@@ -166,5 +167,6 @@ def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, 
         columns,
         split,
         num_warps=min(max(1, columns // 512), 16),
+        enable_fp_fusion=True,
     )
     return Tiles(indptr, indices, order, method.BLOCK, width, per_head=True), log_weights

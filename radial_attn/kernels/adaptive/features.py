@@ -196,9 +196,22 @@ def project(
     pads_queries = int(q_tokens == kv_tokens)
     stages = 1 if 100 <= arch < 120 else 2  # Triton 3.6 crashes as it pipelines this kernel for sm100
     _fit[(heads,)](
-        *inputs, length, counts, maps, q_moments, kv_tokens, pads_queries, *sizes, *last, num_warps=8, num_stages=stages
+        *inputs,
+        length,
+        counts,
+        maps,
+        q_moments,
+        kv_tokens,
+        pads_queries,
+        *sizes,
+        *last,
+        num_warps=8,
+        num_stages=stages,
+        enable_fp_fusion=True,
     )
     features = q.new_empty((2, heads, places, method.RANK), dtype=torch.float16)
     orders = counts.new_empty((2, 2, heads, places))
-    _project[heads * blocks, 2](*inputs, counts, maps, features, orders, places, sizes.leading, heads, *last)
+    _project[heads * blocks, 2](
+        *inputs, counts, maps, features, orders, places, sizes.leading, heads, *last, enable_fp_fusion=True
+    )
     return features, orders, q_moments, counts

@@ -90,9 +90,13 @@ def _finish(
 def fit_slope(runs: Runs, q_moments: Tensor, counts: Tensor, scale: float) -> Slope:
     _, heads, keys, padded_dim = runs.kv.shape
     run_count, sums = runs.numbers.shape[2], q_moments.new_empty((heads, _PIECES.value, padded_dim, padded_dim))
-    _covariances[(heads * _PIECES.value,)](*runs, counts, sums, heads, keys, run_count, padded_dim, num_warps=8)
+    _covariances[(heads * _PIECES.value,)](
+        *runs, counts, sums, heads, keys, run_count, padded_dim, num_warps=8, enable_fp_fusion=True
+    )
     slope = Slope(
         runs.kv.new_empty((heads, padded_dim, padded_dim)), sums.new_empty((heads, padded_dim)), sums.new_empty(heads)
     )
-    _finish[heads, padded_dim // 16](sums, runs.numbers, q_moments, counts, *slope, scale, run_count, padded_dim)
+    _finish[heads, padded_dim // 16](
+        sums, runs.numbers, q_moments, counts, *slope, scale, run_count, padded_dim, enable_fp_fusion=True
+    )
     return slope

@@ -129,5 +129,6 @@ def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: 
         dim,
         padded_dim,
         num_warps=2,  # more would spend their time on sums across warps
+        enable_fp_fusion=True,
     )
     return result

@@ -205,13 +205,37 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch:
     while (largest := ceil_div(most_blocks, nodes)) > 2:
         tile, warps = next(launch for limit, *launch in _LAUNCHES if largest <= limit)
         _halve_large[(2 * heads * nodes,)](
-            features, order, spare, scratch, counts, nodes, heads, places, leading, tile, num_warps=warps
+            features,
+            order,
+            spare,
+            scratch,
+            counts,
+            nodes,
+            heads,
+            places,
+            leading,
+            tile,
+            num_warps=warps,
+            enable_fp_fusion=True,
         )
         order, spare, nodes = spare, order, 2 * nodes
-    _halve_pairs[(2 * heads * nodes,)](features, order, counts, nodes, heads, places, leading, num_warps=1)
+    _halve_pairs[(2 * heads * nodes,)](
+        features, order, counts, nodes, heads, places, leading, num_warps=1, enable_fp_fusion=True
+    )
     dims = q.shape[2], q_moments.shape[2]
     q_means = q.new_empty((heads, places // method.PART, dims[1]))
     _split_blocks[most_blocks, heads, 2](
-        features, order, counts, q, q.stride(), q_means, heads, places, leading, *dims, num_warps=1
+        features,
+        order,
+        counts,
+        q,
+        q.stride(),
+        q_means,
+        heads,
+        places,
+        leading,
+        *dims,
+        num_warps=1,
+        enable_fp_fusion=True,
     )
     return Ordering(order[0], order[1], q_moments, q_means, counts)

@@ -73,5 +73,6 @@ def block_scores(q: Tensor, k: Tensor, lengths: Tensor, block: int, scale: float
         PADDED_DIM=padded,
         TMA=use_tma,
         num_stages=2,
+        enable_fp_fusion=True,
     )
     return scores

@@ -178,6 +178,7 @@ def assign(
         num_warps=warps_for(arch, _KEYS),
         num_stages=2,
         maxnreg=168,  # so that three programs fit an SM
+        enable_fp_fusion=True,
     )
     return slots, members
 
@@ -188,6 +189,34 @@ def means(x: Tensor, slots: Tensor, order: Tensor, starts: Tensor) -> Tensor:
     count, runs, padded = len(starts) - 1, len(slots) // _RUN.value, tile_width(dim)
     pools = count // (batch * heads)
     run_sums, result = x.new_empty((runs + 1, padded), dtype=torch.float32), x.new_empty((batch, pools, heads, dim))
-    _sum_runs[(runs,)](x, x.stride(), order, slots, run_sums, heads, tokens, pools, count, dim, padded, num_warps=1)
-    _mean[(count,)](x, x.stride(), order, starts, run_sums, result, heads, tokens, pools, dim, padded, num_warps=1)
+    _sum_runs[(runs,)](
+        x,
+        x.stride(),
+        order,
+        slots,
+        run_sums,
+        heads,
+        tokens,
+        pools,
+        count,
+        dim,
+        padded,
+        num_warps=1,
+        enable_fp_fusion=True,
+    )
+    _mean[(count,)](
+        x,
+        x.stride(),
+        order,
+        starts,
+        run_sums,
+        result,
+        heads,
+        tokens,
+        pools,
+        dim,
+        padded,
+        num_warps=1,
+        enable_fp_fusion=True,
+    )
     return result

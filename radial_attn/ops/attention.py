@@ -21,6 +21,8 @@ from radial_attn.ops.operators import (
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_MOST_HEADS = 128  # of a language model. A few tokens with that many heads are a real call.
+_FAR_MORE = 4
 
 
 @overload
@@ -89,7 +91,7 @@ def sparse_attention(
         A contiguous tensor shaped like `q`. A query that sees no key gets zeros, and a log-sum-exp of `-inf`.
 
     Raises:
-        InputError: The tensors do not fit each other or the layout.
+        InputError: The tensors do not fit each other or the layout, or have their heads before their tokens.
         BackendError: The named backend cannot run this call on this machine.
 
     Example:
@@ -227,8 +229,24 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise InputError(f"k and v must have one shape, not {list(k.shape)} and {list(v.shape)}")
     if q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
         raise InputError(f"q and k must have one batch size and head_dim, not shapes {list(q.shape)}, {list(k.shape)}")
+    check_axes(q, k)
     if q.shape[2] % k.shape[2] != 0:
         raise InputError(f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}; heads are the third axis")
+
+
+def check_axes(q: Tensor, k: Tensor, most_heads: int = _MOST_HEADS) -> None:
+    """Refuse tensors, with or without a batch axis, that have their heads before their tokens as torch's attention has.
+
+    They show by more than `most_heads` heads, and far more heads than either the queries or the keys have tokens.
+    """
+    tokens, heads = max(q.shape[-3], k.shape[-3]), max(q.shape[-2], k.shape[-2])
+    if heads > most_heads and heads >= _FAR_MORE * tokens:
+        batch, swap = ("batch, ", "1, 2") if q.dim() == 4 else ("", "0, 1")
+        raise InputError(
+            f"q {list(q.shape)} and k {list(k.shape)} would have {heads} heads of only {tokens} tokens. Tensors are "
+            f"[{batch}tokens, heads, head_dim], so use .transpose({swap}) on q, k and v, and on the result. If these "
+            f"are heads after all, pass at most {most_heads} in one call"
+        )
 
 
 def check_layout(layout: BlockLayout, tokens: int, kv_tokens: int, heads: int, name: str = "the layout") -> None:

@@ -15,7 +15,7 @@ from radial_attn.backends.machine import working_on
 from radial_attn.errors import InputError
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.varlen import VarlenLayout
-from radial_attn.ops.attention import check_call, check_causal, check_layout
+from radial_attn.ops.attention import check_axes, check_call, check_causal, check_layout
 from radial_attn.ops.plan_cache import cached_plan
 
 Offsets = Tensor | Sequence[int]
@@ -107,6 +107,7 @@ def packed_attention(
             raise InputError(f"{name} must be a [tokens, heads, head_dim] of 1 to {_MAX_TOKENS:,} tokens, not {got}")
     if k.shape[:2] != v.shape[:2]:
         raise InputError(f"k and v must have the same tokens and heads, not shapes {list(k.shape)}, {list(v.shape)}")
+    check_axes(q, k)
     q, k, v = q[None], k[None], v[None]
     scale = check_call(q, k, v[..., :1].expand_as(k), None, scale)
     offsets = _checked_offsets("cu_seqlens_q", cu_seqlens_q, q), _checked_offsets("cu_seqlens_k", cu_seqlens_k, k)
@@ -164,7 +165,10 @@ def _checked_offsets(name: str, given: Offsets, tensor: Tensor) -> list[int]:
         if end < start:
             raise InputError(f"{name} falls from {start} to {end} at sequence {number}; give the lengths' running sum")
     if offsets[-1] > tensor.shape[1]:
-        raise InputError(f"{name} ends at {offsets[-1]}, past the {tensor.shape[1]} tokens that there are; correct it")
+        fix = "correct it"
+        if offsets[-1] == tensor.shape[2]:
+            fix = "tensors are [tokens, heads, head_dim], so use .transpose(0, 1)"
+        raise InputError(f"{name} ends at {offsets[-1]}, past the {tensor.shape[1]} tokens that there are; {fix}")
     return list(offsets)
 
 

@@ -14,9 +14,12 @@ from radial_attn.grid import ceil_div
 from radial_attn.kernels.adaptive.method import BLOCK
 from radial_attn.ops.adaptive.arrangement import Arrangement, arrange, problem_of
 from radial_attn.ops.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
-from radial_attn.ops.attention import check_call, needs_gradients
+from radial_attn.ops.attention import check_axes, check_call, needs_gradients
 from radial_attn.ops.recall import SAMPLED_QUERIES, block_weights
 from radial_attn.ops.sampling import spread
+
+# Fewer than the other operators allow, because here no layout or offsets confirm which axis holds the tokens.
+_MOST_HEADS = 64
 
 
 def adaptive_attention(
@@ -51,7 +54,8 @@ def adaptive_attention(
         A contiguous tensor shaped like `q`. The same inputs give the same bits, alone or in a batch.
 
     Raises:
-        InputError: The tensors do not fit each other or the exact tokens, or they need gradients.
+        InputError: The tensors do not fit each other or the exact tokens, have their heads before their tokens, or
+            need gradients.
         BackendError: The named backend cannot run this call on this machine.
 
     Example:
@@ -60,6 +64,7 @@ def adaptive_attention(
         torch.Size([1, 2125, 2, 64])
     """
     scale = check_call(q, k, v, kv_lengths, scale)
+    check_axes(q, k, _MOST_HEADS)
     return attend_adaptively(q, k, v, kv_lengths, checked_rule(q, k, density, leading, trailing), scale, backend)[0]
 
 

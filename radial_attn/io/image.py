@@ -3,11 +3,16 @@
 import io
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageChops, ImageCms, ImageOps
 
 from radial_attn.errors import InputError, one_line
+from radial_attn.io.bit_depth import in_8_bits
+
+_ROUNDING = 1  # of 255. The many profiles of sRGB differ by this much.
+_DISPLAY_GAMMA = 2.2
 
 
 def read_image(path: Path) -> Image.Image:
@@ -17,13 +22,12 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(f"{refusal}: there is no such file")
     try:
         with Image.open(path) as file:
-            image = _in_8_bits(ImageOps.exif_transpose(file))
-            colours = image.convert("RGBA")
-            if profile := file.info.get("icc_profile"):
-                colours = Image.merge("RGBA", (*_in_srgb(image, profile, path).split(), colours.getchannel("A")))
+            image = in_8_bits(ImageOps.exif_transpose(file), getattr(file, "tag_v2", {}))
+            alpha = image.convert("RGBA").getchannel("A")
+            colours = Image.merge("RGBA", (*_in_srgb(image, file.info, path).split(), alpha))
             return Image.alpha_composite(Image.new("RGBA", image.size, "white"), colours).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{refusal} ({one_line(error)}); give a PNG or JPEG") from error
+        raise InputError(f"{refusal} ({one_line(error)}); give a PNG or JPEG of 8 bits a channel") from error
 
 
 def fill(image: Image.Image, height: int, width: int) -> Image.Image:
@@ -31,29 +35,29 @@ def fill(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's `convert` would clip 16-bit grey to white, and round floating-point grey to black."""
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        if np.median(values) > 1:
-            raise ValueError(f"its floating-point values run to {values.max():g}, where white is 1")
-        return Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
-    return image
+def _in_srgb(image: Image.Image, info: dict[Any, Any], path: Path) -> Image.Image:
+    """The colours that the file's profile describes, or a PNG's gamma. A picture that is in sRGB keeps every bit."""
+    plain = shown = image.convert("RGBA").convert("RGB")
+    if icc := info.get("icc_profile"):
+        try:
+            shown = _through_profile(image if image.mode == "CMYK" else plain, icc)
+        except (ImageCms.PyCMSError, ValueError) as error:
+            warnings.warn(
+                f"the colour profile of {str(path)!r} is unusable ({error}), so sRGB is assumed", stacklevel=2
+            )
+    elif (gamma := info.get("gamma")) and "srgb" not in info:
+        shown = plain.point(lambda level: round(255 * (level / 255) ** (1 / (gamma * _DISPLAY_GAMMA))))
+    return shown if np.asarray(ImageChops.difference(shown, plain)).max() > _ROUNDING else plain
 
 
-def _in_srgb(image: Image.Image, icc: bytes, path: Path) -> Image.Image:
-    try:
-        profile = ImageCms.getOpenProfile(io.BytesIO(icc))
-        if "sRGB" in ImageCms.getProfileDescription(profile):
-            return image.convert("RGB")
-        mode = {"GRAY": "L", "CMYK": "CMYK"}.get(profile.profile.xcolor_space.strip(), "RGB")
-        converted = ImageCms.profileToProfile(
-            image.convert(mode), profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
-        )
-        assert converted is not None
-        return converted
-    except ImageCms.PyCMSError as error:
-        warnings.warn(f"the colour profile of {str(path)!r} is unusable ({error}), so sRGB is assumed", stacklevel=2)
-        return image.convert("RGB")
+def _through_profile(image: Image.Image, icc: bytes) -> Image.Image:
+    """`image` is in RGB or CMYK."""
+    profile = ImageCms.getOpenProfile(io.BytesIO(icc))
+    space = profile.profile.xcolor_space.strip()
+    if space == "GRAY" and (grey := image.convert("L")).convert(image.mode).tobytes() == image.tobytes():
+        image = grey
+    elif space != image.mode:
+        raise ValueError(f"it is for {space}, and the picture is in {image.mode}")
+    converted = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    assert converted is not None
+    return converted

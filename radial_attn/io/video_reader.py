@@ -1,4 +1,7 @@
-"""Reading a video as a player shows it: upright, with square pixels, in its real timing and in ordinary colours."""
+"""Reading a video as a player shows it: upright, with square pixels, in its real timing and in ordinary colours.
+
+Where it is transparent it goes on white, as a picture does.
+"""
 
 import re
 import subprocess
@@ -15,6 +18,14 @@ _HDR_TO_SDR = (
     "zscale=transfer=linear:npl=203,format=gbrpf32le,zscale=primaries=bt709,tonemap=mobius:desat=0,"
     "zscale=transfer=bt709,format=gbrp"
 )
+_WIDE_GAMUT_TO_SDR = "zscale=transferin=bt709:transfer=bt709:primaries=bt709,format=gbrp"
+_ON_WHITE = (
+    "format=rgba,split[front][back];[back]lutrgb=r=255:g=255:b=255:a=255[white];"
+    "[white][front]overlay=format=rgb,format=rgb24"
+)
+_FORMATS_WITH_ALPHA = re.compile(r", (yuva|gbrap|rgba|bgra|argb|abgr|ayuv|vuya|uyva|ya\d|yaf\d|pal8)")
+# WebM keeps transparency in a side stream, which ffmpeg's own decoders pass over.
+_DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SQUARE_PIXELS = "scale='round(iw*sar)':ih:flags=lanczos,setsar=1"
 
 
@@ -26,6 +37,7 @@ class Video:
         height: As shown, like `width`.
         fps: The mean frame rate, if the file states one.
         corrections: The filters that turn its frames into what a player shows.
+        decoder: The decoder that it needs, if that is not ffmpeg's first choice.
     """
 
     path: Path
@@ -33,6 +45,7 @@ class Video:
     width: int
     fps: float | None
     corrections: tuple[str, ...]
+    decoder: str | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Video":
@@ -47,7 +60,10 @@ class Video:
             raise _unreadable(path, errors[0] if errors and not streams[1:] else "")
         width, height = map(int, done.stdout.split(maxsplit=3)[1:3])
         fps = re.search(r", ([\d.]+) fps", streams[0])
-        return cls(path, height, width, (float(fps[1]) or None) if fps else None, _corrections(streams[0]))
+        has_side_stream = re.search(r"^\[info\] +alpha_mode *: 1", log, re.MULTILINE | re.IGNORECASE)
+        decoder = _DECODERS_OF_ALPHA.get(streams[0][:3]) if has_side_stream else None
+        corrections = _corrections(streams[0], has_alpha=bool(decoder or _FORMATS_WITH_ALPHA.search(streams[0])))
+        return cls(path, height, width, (float(fps[1]) or None) if fps else None, corrections, decoder)
 
     def read(self, frames: int, fps: float, size: tuple[int, int] | None = None) -> np.ndarray:
         """Up to `frames` from the start, resampled to `fps`: uint8 `[frames, height, width, 3]`.
@@ -61,7 +77,8 @@ class Video:
             cover = f"'ceil(max({width},{height}*dar))':'ceil(max({height},{width}/dar))'"
             shape = f"scale={cover}:flags=lanczos,format=rgb24,crop={width}:{height}"
         filters = ",".join((*self.corrections, f"fps={fps}", shape))
-        done = _ffmpeg(self.path, "error", "-frames:v", str(frames), "-vf", filters, "-f", "rawvideo")
+        output = "-frames:v", str(frames), "-vf", filters, "-f", "rawvideo"
+        done = _ffmpeg(self.path, "error", *output, decoder=self.decoder)
         count = len(done.stdout) // (height * width * 3)
         if done.returncode != 0 or count == 0 or (count < frames and done.stderr.strip()):
             cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
@@ -69,7 +86,13 @@ class Video:
         return np.frombuffer(done.stdout, np.uint8).reshape(count, height, width, 3)
 
 
-def _corrections(stream: str) -> tuple[str, ...]:
+def plays_to_its_end(path: Path) -> bool:
+    """Whether ffmpeg decodes the whole file, with any sound, and finds no fault."""
+    done = _ffmpeg(path, "error", "-map", "0:a?", "-f", "null")
+    return done.returncode == 0 and not done.stderr.strip()
+
+
+def _corrections(stream: str, has_alpha: bool) -> tuple[str, ...]:
     """From ffmpeg's description, such as `hevc (Main 10), yuv420p10le(tv, bt2020nc/bt2020/arib-std-b67), 1920x1080`."""
     filters = ["bwdif=mode=send_frame:deint=interlaced"] if re.search(r"(top|bottom)( coded)? first", stream) else []
     size = re.search(r", (\d+)x(\d+)", stream)
@@ -80,12 +103,15 @@ def _corrections(stream: str) -> tuple[str, ...]:
     if re.search(r"/(smpte2084|arib-std-b67)", stream):
         filters.append(_HDR_TO_SDR)
     elif re.search(r"/(bt2020|smpte43[12])/", stream):  # wide gamut, such as Display P3
-        filters.append("zscale=transferin=bt709:transfer=bt709:primaries=bt709,format=gbrp")
+        filters.append(_WIDE_GAMUT_TO_SDR)
+    if has_alpha:
+        return *(step.replace("format=gbrp", "format=gbrap") for step in filters), _ON_WHITE
     return tuple(filters)
 
 
-def _ffmpeg(path: Path, log_level: str, *output: str) -> subprocess.CompletedProcess[bytes]:
-    source = (imageio_ffmpeg.get_ffmpeg_exe(), "-v", log_level, "-nostdin", "-xerror", "-i", f"file:{path}")
+def _ffmpeg(path: Path, log_level: str, *output: str, decoder: str | None = None) -> subprocess.CompletedProcess[bytes]:
+    decoding = () if decoder is None else ("-c:v", decoder)
+    source = (imageio_ffmpeg.get_ffmpeg_exe(), "-v", log_level, "-nostdin", "-xerror", *decoding, "-i", f"file:{path}")
     return subprocess.run((*source, "-map", "0:V:0", *output, "-"), capture_output=True)
 
 

@@ -96,6 +96,33 @@ def test_hdr_and_wide_gamut_video_has_the_colours_of_the_scene(tmp_path, transfe
     assert np.abs(centres(replace(video, corrections=()).read(1, 25)) - colours).max() > 20
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("a.mov", "-c:v prores_ks -profile:v 4444 -pix_fmt yuva444p10le"),
+        ("a.mov", "-c:v qtrle"),
+        ("a.webm", "-c:v libvpx-vp9 -lossless 1 -pix_fmt yuva420p"),
+        ("a.webm", "-c:v libvpx -b:v 5M -auto-alt-ref 0 -pix_fmt yuva420p"),
+        ("a.mkv", "-c:v ffv1 -pix_fmt gbrap16le"),
+        ("a.apng", "-c:v apng"),
+    ],
+)
+def test_a_transparent_video_goes_on_white_as_its_picture_does(tmp_path, name, flags):
+    colours = np.uint8([[0, 0, 0, 0], [200, 40, 40, 0], [40, 60, 160, 128], [0, 0, 0, 64], [60, 160, 60, 255]])
+    Image.fromarray(np.tile(colours.repeat(32, 0), (32, 1, 1))).save(tmp_path / "a.png")
+    ffmpeg("-loop", 1, "-i", tmp_path / "a.png", "-frames:v", 3, *flags.split(), tmp_path / name)
+    picture, video = centres(np.asarray(read_image(tmp_path / "a.png"))[None]), Video.open(tmp_path / name)
+    for frames in (video.read(9, 25), video.read(9, 25, (16, 80))):
+        assert len(frames) == 3 and np.abs(centres(frames[-1:]) - picture).max() <= 4
+
+
+def test_a_transparent_hdr_video_goes_on_white_too(tmp_path):
+    Image.new("RGBA", (160, 32)).save(tmp_path / "a.png")
+    tags = "format=yuva444p10le,setparams=colorspace=bt2020nc:color_primaries=bt2020:color_trc=arib-std-b67"
+    ffmpeg("-i", tmp_path / "a.png", "-vf", tags, "-c:v", "prores_ks", tmp_path / "a.mov")
+    assert Video.open(tmp_path / "a.mov").read(1, 25).min() >= 254
+
+
 def test_a_variable_frame_rate_keeps_its_timing(generate):
     # Brightness counts time over 4 s. The first 2 s have 20 frames a second, and the rest 4.
     frames = np.broadcast_to(np.arange(0, 240, 3, dtype=np.uint8)[:, None, None, None], (80, 32, 32, 3))

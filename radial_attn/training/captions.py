@@ -2,8 +2,11 @@
 
 import csv
 import os
+import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from radial_attn.errors import InputError
 from radial_attn.io.text import Prompt, read_lines, read_prompts, tidy
@@ -49,29 +52,63 @@ def _paired_lines(video_list: Path, prompt_list: Path) -> list[tuple[str, Prompt
     return [(video.text, prompt) for video, prompt in zip(videos, prompts, strict=True)]
 
 
+class _Row(NamedTuple):
+    """A row of a table, the `lines` of the file that hold it, and the `number` of the first."""
+
+    cells: list[str]
+    number: int
+    lines: list[str]
+
+
 def _table(path: Path) -> list[tuple[str, Prompt]]:
     refusal, content = f"cannot read captions from {str(path)!r}", "the columns video and prompt"
-    lines = [f"{line}\n" for line in read_lines(path, refusal, content)]
+    lines = [line.rstrip("\r\n") + "\n" for line in read_lines(path, refusal, content)]
     for delimiter in ",;\t":  # a spreadsheet takes the one of its language
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [([cell.strip() for cell in row], reader.line_num) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{refusal}: line {reader.line_num} is damaged ({error}); save it again") from error
-        for above, (cells, _) in enumerate(rows):
+        rows = list(_rows(lines, delimiter, refusal))
+        for above, (cells, _, _) in enumerate(rows):
             header = [tidy(cell).lower().replace(" ", "_") for cell in cells]
             columns = [[header.index(n) for n in names if n in header] for names in (_VIDEO_COLUMNS, _CAPTION_COLUMNS)]
             if all(columns):
-                body = [(row, line) for row, line in rows[above + 1 :] if any(row) and row != cells]
-                return [_entry(row, line, len(header), columns[0][0], columns[1][0], refusal) for row, line in body]
+                body = [row for row in rows[above + 1 :] if any(row.cells) and row.cells != cells]
+                for row in body:
+                    _check_quotes(row, delimiter, path.parent, refusal)
+                return [_entry(row, len(header), columns[0][0], columns[1][0], refusal) for row in body]
     raise InputError(
         f"{refusal}: no row names both a column of videos ({', '.join(_VIDEO_COLUMNS)}) and one of captions "
         f"({', '.join(_CAPTION_COLUMNS)}); add such a header"
     )
 
 
-def _entry(row: list[str], line: int, width: int, video: int, caption: int, refusal: str) -> tuple[str, Prompt]:
-    if any(row[width:]):
-        raise InputError(f"{refusal}: line {line} has more cells than the header; put its caption in double quotes")
-    row = row + [""] * width
-    return row[video], Prompt(tidy(row[caption]), line)
+def _rows(lines: list[str], delimiter: str, refusal: str) -> Iterator[_Row]:
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    try:
+        for cells in reader:
+            yield _Row([cell.strip() for cell in cells], start + 1, lines[start : reader.line_num])
+            start = reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{refusal}: line {start + 1} is damaged, or leaves a quote open ({error}); mend it"
+        ) from error
+
+
+def _check_quotes(row: _Row, delimiter: str, folder: Path, refusal: str) -> None:
+    """Refuse a row in which a caption's own quote was taken for a cell's, which drops it or swallows the next rows."""
+    fix = 'put the whole caption in double quotes, and write each quote inside it twice, as in "a 27"" monitor"'
+    inner_rows = [line for cell in row.cells if "\n" in cell for line in cell.split("\n") if delimiter in line]
+    for name in (cell.strip() for line in inner_rows for cell in line.split(delimiter)):
+        if os.path.isfile(folder / name.replace("\\", "/")):  # noqa: PTH113 - Path's raises if the name is too long
+            raise InputError(f"{refusal}: a quote on line {row.number} takes {name!r} into the caption; {fix}")
+    unpadded = [re.sub(rf'"\s+(?={delimiter}|$)', '"', line) for line in row.lines]
+    try:
+        list(csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise InputError(f"{refusal}: a quote on line {row.number} does not wrap a whole cell; {fix}") from error
+
+
+def _entry(row: _Row, width: int, video: int, caption: int, refusal: str) -> tuple[str, Prompt]:
+    if any(row.cells[width:]):
+        raise InputError(
+            f"{refusal}: line {row.number} has more cells than the header; put its caption in double quotes"
+        )
+    cells = row.cells + [""] * width
+    return cells[video], Prompt(tidy(cells[caption]), row.number)

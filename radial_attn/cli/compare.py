@@ -1,5 +1,6 @@
 """`radial-attn compare`."""
 
+import math
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -42,14 +43,16 @@ def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: An
     typer.echo(f"{result.report}\nAgainst dense attention, which denoised in {dense_seconds:.1f} s:")
     for trial in result.trials:
         seconds = trial.denoising_seconds
-        typer.echo(f"  {trial.name}: {seconds:.1f} s ({dense_seconds / seconds:.2f}x)\n    {_scores(trial.scores)}")
+        pace = f"{seconds:.1f} s ({dense_seconds / seconds:.2f}x)"
+        outcome = pace if trial.why_dense is None else f"ran dense, in {seconds:.1f} s, because {trial.why_dense}"
+        typer.echo(f"  {trial.name}: {outcome}\n    {_scores(trial.scores)}")
     if result.floor is not None:
         typer.echo(f"  the floor, from dense attention with other rounding:\n    {_scores(result.floor)}")
     typer.echo(
         f"Times include measuring and any compiling.\nWrote {', '.join(map(typer.format_filename, result.files))}"
     )
     if result.report.recall is None:
-        say("warning: no call ran sparse, so there is no recall map")
+        say("warning: no call of the first setting ran sparse, so there is no recall map")
     if flags["model"] is None:
         typer.echo(demo.NOTICE)
 
@@ -72,6 +75,8 @@ def _setting(text: str) -> dict[str, Any]:
 
 
 def _scores(scores: "Similarity") -> str:
+    if math.isinf(scores.psnr):
+        return "the same video as dense attention's"
     worst = scores.psnr_by_frame.index(min(scores.psnr_by_frame))
     return (
         f"PSNR {scores.psnr:.1f} dB and SSIM {scores.ssim:.4f}; at worst, in frame {worst}, "

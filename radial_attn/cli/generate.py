@@ -48,7 +48,7 @@ FLAGS: dict[str, Flags] = {
         "negative_prompt": flag(str | None, "What the video avoids.", "--negative-prompt", "--negative_prompt"),
         "output": flag(
             Path | None,
-            "The video's file, by default output.mp4 or compare.mp4. "
+            "The video's file, by default output.mp4 or compare.mp4, with a number if that is taken. "
             "For --prompt-file it is a folder, by default videos.",
             "--output",
             "-o",

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,15 @@ from radial_attn.generation.pixel_watch import PixelWatch
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.render import render
 from radial_attn.generation.stopwatch import Seconds
-from radial_attn.io.files import check_no_overlap, check_writable
+from radial_attn.generation.truncation import saying_what_is_cut
+from radial_attn.io.files import check_no_overlap, check_writable, output_path
 from radial_attn.io.text import Prompt, read_prompts
 from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
 from radial_attn.runtime.report import Report
 
 logger = logging.getLogger(__name__)
 _BUILT_IN_PROMPT = "a red ball"
+_OUTPUT, _QUERY_ENDING = "output.mp4", "-query.png"
 
 
 @dataclass(frozen=True)
@@ -91,14 +94,19 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
         (9, 64, 64, 3)
     """
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
-    text, job, path = checked_prompt(prompt, given), make_job(given, ranks), given.output or Path("output.mp4")
+    text, job = checked_prompt(prompt, given), make_job(given, ranks)
     watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
-    picture = path.parent / f"{path.stem}-query.png"
-    if ranks.leads:
-        check_outputs(given, job, {"--output": path, **({"--output for --query": picture} if watch else {})})
-    with ranks.joined():
+    with ExitStack() as stack:
+        path = given.output or Path(_OUTPUT)
+        if ranks.leads:
+            path = stack.enter_context(output_path(given.output, _OUTPUT, [_QUERY_ENDING] if watch else []))
+        picture = path.parent / (path.stem + _QUERY_ENDING)
+        if ranks.leads:
+            check_outputs(given, job, {"--output": path, **({"--output for --query": picture} if watch else {})})
+        stack.enter_context(ranks.joined())
         loaded = _Loaded.of(job, ranks, watch)
-        video = loaded.make(text, given.seed, path, started)
+        with saying_what_is_cut(loaded.pipe, named_prompts(text, job) if ranks.leads else {}):
+            video = loaded.make(text, given.seed, path, started)
         if watch is not None and video is not None:
             if watch.draw(video.frames, picture):
                 video = replace(video, query_picture=picture)
@@ -140,8 +148,7 @@ def generate_batch(
         _make_folder(folder)
         check_outputs(given, job, {"--output": folder / "trial.mp4"})
     shared = {"model": job.checkpoint.source if given.model else None, **job.to_dict()}
-    weights = job.checkpoint.fingerprint() if given.model and job.checkpoint.is_local else None
-    items = batch_items(prompts, given.seed, folder, shared, weights)
+    items = batch_items(prompts, given.seed, folder, shared, _conditions(job, given))
     with ranks.joined():
         finished = ranks.from_leader([ranks.leads and item.claim() for item in items])
         waiting = [item for item, done in zip(items, finished, strict=True) if not done]
@@ -159,6 +166,11 @@ def checked_prompt(text: str | None, options: Options) -> str:
     if prompt.fault:
         raise InputError(f"cannot use --prompt: {prompt.fault}")
     return prompt.text
+
+
+def named_prompts(prompt: str, job: Job, name: str = "the prompt") -> dict[str, str]:
+    """The user's texts in one video, under the names that a message gives them."""
+    return {name: prompt, "the negative prompt": job.arguments.get("negative_prompt", "")}
 
 
 def check_outputs(options: Options, job: Job, outputs: Mapping[str, Path]) -> None:
@@ -228,8 +240,11 @@ def _make_all(
         if ranks.leads:
             logger.info("Video %d of %d, from line %d", number, len(usable), item.prompt.line)
         try:
-            if (video := loaded.make(item.prompt.text, item.seed, item.path, started)) is not None:
-                item.write_settings(_outcome(video, job))
+            texts = named_prompts(item.prompt.text, job, f"the prompt on line {item.prompt.line}")
+            with saying_what_is_cut(loaded.pipe, texts if ranks.leads else {}):
+                video = loaded.make(item.prompt.text, item.seed, item.path, started)
+            if video is not None:
+                item.write_record(_outcome(video))
         except Exception as error:
             if ranks.count > 1:  # the other ranks are waiting in a collective that this one will never enter
                 raise
@@ -243,10 +258,22 @@ def _make_all(
     return failed
 
 
-def _outcome(video: GeneratedVideo, job: Job) -> dict[str, Any]:
+def _conditions(job: Job, options: Options) -> dict[str, Any]:
+    """What decides the look of a batch's videos, apart from the settings that their names come from."""
+    checkpoint = job.checkpoint
+    conditions = {
+        "dtype": str(job.placement.dtype).removeprefix("torch."),
+        "device": job.placement.device.type,
+        "tile_vae": checkpoint.family.loading.tile_vae if job.tile_vae is None else job.tile_vae,
+    }
+    if options.model:  # the Hub's client names a model's folder after its commit
+        conditions["weights"] = checkpoint.fingerprint() if checkpoint.is_local else checkpoint.folder.name
+    return conditions
+
+
+def _outcome(video: GeneratedVideo) -> dict[str, Any]:
     return {
         "radial_attn": __version__,
-        "dtype": str(job.placement.dtype).removeprefix("torch."),
         "denoising_seconds": round(video.denoising_seconds, 3),
         "seconds": {stage: round(seconds, 3) for stage, seconds in asdict(video.seconds).items()},
         "report": video.report.to_dict(),

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import logging
 import re
-from collections import Counter
-from contextlib import suppress
+import sys
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from radial_attn.io.files import read_json, write_json
+from radial_attn.io.files import file_sha256, output_path, read_json, write_json
 from radial_attn.io.text import Prompt
+from radial_attn.io.video_reader import plays_to_its_end
 
+logger = logging.getLogger(__name__)
 SETTINGS_VERSION = 1
+_LONGER_NAME = re.compile(r"(.+-[0-9a-f]{10})-[0-9a-f]{6}")
 
 
 @dataclass(frozen=True)
@@ -20,51 +24,93 @@ class BatchItem:
     """One video.
 
     Attributes:
-        settings: What a batch writes beside the video.
-        weights: The fingerprint of the model's folder, if the model is one.
+        settings: What its name comes from.
+        conditions: Whatever else decides its look, such as the precision and the model's weights.
     """
 
     prompt: Prompt
     seed: int
     path: Path
     settings: dict[str, Any]
-    weights: str | None
+    conditions: dict[str, Any]
 
-    @property
-    def record(self) -> dict[str, Any] | None:
-        """What stands beside a finished video. A video appears only when whole, and its settings after it."""
-        with suppress(OSError, ValueError):
-            if self.path.stat().st_size:
-                return read_json(self.path.with_suffix(".json"))
-        return None
+    def read_record(self) -> dict[str, Any] | None:
+        """What stands beside the video, or None if either is missing. The record is written after the video."""
+        try:
+            record = read_json(self.path.with_suffix(".json")) if self.path.exists() else {}
+        except (OSError, ValueError):
+            return None
+        return record if record.get("prompt") == self.prompt.text else None
+
+    def agrees_with(self, record: dict[str, Any]) -> bool:
+        """Whether the record states no condition that differs from this video's."""
+        return all(record.get(name, value) == value for name, value in self.conditions.items())
 
     def claim(self) -> bool:
-        """Whether it is finished. If its record does not say with which weights, the present ones are noted there."""
-        record = self.record
-        if record is not None and self.weights is not None and "weights" not in record:
-            self.write_settings(record)
-        return record is not None
+        """Whether it is finished and whole. A condition or a digest that its record lacks is noted there.
 
-    def write_settings(self, outcome: dict[str, Any]) -> None:
-        weights = {} if self.weights is None else {"weights": self.weights}
-        write_json(self.path.with_suffix(".json"), SETTINGS_VERSION, {**self.settings, **outcome, **weights})
+        If it is not, a video that has its name and still plays is moved aside.
+        """
+        if not self.path.is_file():
+            return False
+        if (record := self.read_record()) is not None and self._is_the_video_of(record):
+            if not record.keys() >= {"video_sha256", *self.conditions}:
+                self.write_record(record)
+            return True
+        if plays_to_its_end(self.path):  # it may be the user's own edit
+            with output_path(None, f"{self.path}.bak") as kept:
+                self.path.rename(kept)
+            logger.warning("%r matches no record, and is made again; the old file is now %r", str(self.path), kept.name)
+        else:
+            logger.warning("%r is damaged, and is made again", str(self.path))
+        return False
+
+    def _is_the_video_of(self, record: dict[str, Any]) -> bool:
+        digest = record.get("video_sha256")
+        return plays_to_its_end(self.path) if digest is None else digest == file_sha256(self.path)
+
+    def write_record(self, outcome: dict[str, Any]) -> None:
+        record = {**self.settings, **outcome, **self.conditions, "video_sha256": file_sha256(self.path)}
+        write_json(self.path.with_suffix(".json"), SETTINGS_VERSION, record)
 
 
 def batch_items(
-    prompts: list[Prompt], seed: int, folder: Path, shared: dict[str, Any], weights: str | None
+    prompts: list[Prompt], seed: int, folder: Path, shared: dict[str, Any], conditions: dict[str, Any]
 ) -> list[BatchItem]:
     """One item a prompt, named after its words and all its settings.
 
     So an edit to the prompt file redoes only the lines that it changed, and other settings never pass for these.
-    Where a video of that name was made with other weights, it stays, and the new one has the weights in its name too.
+    Where a video of that name was made under other conditions, it stays, and the new one gets a longer name.
     """
+    longer_names = defaultdict(list)
+    for path in sorted(folder.glob("*.mp4")):
+        if found := _LONGER_NAME.fullmatch(path.stem):
+            longer_names[found[1]].append(path)
     items, repeats = [], Counter[str]()
     for prompt in prompts:
         settings = {"prompt": prompt.text, "seed": seed + repeats[prompt.text], **shared}
         repeats[prompt.text] += 1
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:10]
-        words = "-".join(re.findall(r"\w+", prompt.text.lower()))[:40].strip("-")
-        item = BatchItem(prompt, settings["seed"], folder / f"{words or 'video'}-{digest}.mp4", settings, weights)
-        other = replace(item, path=item.path.with_stem(f"{item.path.stem}-{(weights or '')[:6]}"))
-        items.append(other if other.record or (item.record or {}).get("weights", weights) != weights else item)
+        name = f"{_first_words(prompt.text) or 'video'}-{_digest(settings)[:10]}"
+        item = BatchItem(prompt, settings["seed"], folder / f"{name}.mp4", settings, conditions)
+        items.append(_placed(item, longer_names[name]))
     return items
+
+
+def _placed(item: BatchItem, longer_names: list[Path]) -> BatchItem:
+    """The item at the video that was made under its conditions, or else at a name that no other video has."""
+    for candidate in (item, *(replace(item, path=path) for path in longer_names)):
+        if (record := candidate.read_record()) is not None and item.agrees_with(record):
+            return candidate
+    if item.read_record() is None:
+        return item
+    return replace(item, path=item.path.with_stem(f"{item.path.stem}-{_digest(item.conditions)[:6]}"))
+
+
+def _first_words(text: str) -> str:
+    """The start of a prompt, in letters that a file's name can hold on this system."""
+    words, encoding = "-".join(re.findall(r"\w+", text.lower()))[:40], sys.getfilesystemencoding()
+    return words.encode(encoding, "ignore").decode(encoding).strip("-")
+
+
+def _digest(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

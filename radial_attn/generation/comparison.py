@@ -14,13 +14,14 @@ from radial_attn.adapters import Handle, apply
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.benchmark.video_metrics import Similarity, similarity
 from radial_attn.errors import InputError, true_or_false
-from radial_attn.generation.api import check_outputs, checked_prompt
+from radial_attn.generation.api import check_outputs, checked_prompt, named_prompts
 from radial_attn.generation.job import Job, make_job
 from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.render import render
-from radial_attn.io.files import write_json
+from radial_attn.generation.truncation import saying_what_is_cut
+from radial_attn.io.files import output_path, read_json, write_json
 from radial_attn.io.video_writer import write_video
 from radial_attn.plotting.panels import comparison_video
 from radial_attn.runtime.report import Report
@@ -29,6 +30,7 @@ from radial_attn.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
+_BESIDE = (".json", "-recall.png")  # the endings of the files that go with the video
 _SHARED = ("compile", "measure")  # the same in all runs, so that their times can be set against each other
 
 
@@ -40,6 +42,11 @@ class Trial:
     scores: Similarity
     denoising_seconds: float
     report: Report
+
+    @property
+    def why_dense(self) -> str | None:
+        """Why this setting skipped nothing, so that its scores say nothing about sparse attention. Otherwise None."""
+        return _why_dense(self.report)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,8 @@ def compare(
         prompt: What the video shows. Only the built-in model has a default.
         also: More settings to score against the same dense video, each as keywords of `apply`.
         floor: Whether to make a second dense video with another kernel, which shows what rounding alone changes.
-        **options: As for `generate`. The other files go beside `output`, which is `compare.mp4` by default.
+        **options: As for `generate`. The other files go beside `output`. By default that is `compare.mp4`, with a
+            number if the name is taken.
 
     Raises:
         InputError: An option, a file or the model cannot be used, or the process is one of several.
@@ -92,20 +100,33 @@ def compare(
     prompt, settings = checked_prompt(prompt, given), _all_settings(given.settings, also)
     jobs = [make_job(given, ranks)]
     jobs += [make_job(replace(given, settings=one, save_calibration=None), ranks) for one in settings[1:]]
-    job, video_path = jobs[0], given.output or Path("compare.mp4")
-    json_path, map_path = (video_path.parent / (video_path.stem + ending) for ending in (".json", "-recall.png"))
+    with output_path(given.output, "compare.mp4", _BESIDE) as video_path:
+        return _compare(prompt, given, [*map(_name, settings)], jobs, floor, video_path)
+
+
+def _compare(
+    prompt: str, given: Options, names: list[str], jobs: list[Job], floor: bool, video_path: Path
+) -> Comparison:
+    """`names` and `jobs` have one entry for each setting."""
+    job = jobs[0]
+    json_path, map_path = (video_path.parent / (video_path.stem + ending) for ending in _BESIDE)
     beside = {"--output for the scores": json_path, "--output for the recall map": map_path}
     for one in jobs:
         check_outputs(given, one, {"--output": video_path, **beside})
+    if json_path.exists() and not _holds_scores(json_path):
+        raise InputError(
+            f"the scores would replace {str(json_path)!r}, which is no comparison; choose another --output"
+        )
 
     logger.info("Loading %s", job.summary())
     runner = _Runner(load_pipeline(job), job, prompt, given.seed)
     # Dense goes last, so a refusal comes early, and the kernels that it shares are built on the others' clock.
-    runs = [runner.run(_name(one), **vars(own.settings)) for one, own in zip(settings, jobs, strict=True)]
+    with saying_what_is_cut(runner.pipe, named_prompts(prompt, job)):
+        runs = [runner.run(name, **vars(own.settings)) for name, own in zip(names, jobs, strict=True)]
     dense = runner.run("dense", dense_steps=1.0, compile=job.settings.compile)  # exact, whatever the others' backend
     twin = runner.rounded_otherwise(dense) if floor else None
 
-    shown = [(run.name, run.frames) for run in runs]
+    shown = [(run.name + (" (ran dense)" if _why_dense(run.report) else ""), run.frames) for run in runs]
     write_video(comparison_video(dense.frames, shown, twin.frames if twin else None), video_path, job.fps)
     trials = [Trial(run.name, similarity(dense.frames, run.frames), run.seconds, run.report) for run in runs]
     first, written = trials[0], [video_path, json_path]
@@ -121,6 +142,22 @@ def compare(
     if given.save_calibration is not None:
         runs[0].handle.save_calibration(given.save_calibration)
     return Comparison(first.scores, seconds, first.report, written, trials, rounding)
+
+
+def _holds_scores(path: Path) -> bool:
+    try:
+        return "psnr_by_frame" in read_json(path)
+    except (OSError, ValueError):
+        return False
+
+
+def _why_dense(report: Report) -> str | None:
+    if report.sparse_calls:
+        return None if report.saved_flops else "its mask keeps every block at this size"
+    if report.settings.always_dense:
+        return "dense_steps or dense_last_steps is 1.0, which keeps every step dense"
+    notes = (note.removeprefix("attention ran dense because ") for note in report.notes)
+    return "; ".join(notes) or "its dense steps and dense layers cover the whole run"
 
 
 def _all_settings(first: Mapping[str, Any], also: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -184,6 +221,7 @@ def _record(trial: Trial, job: Job) -> dict[str, Any]:
     return {
         "name": trial.name,
         "attention": job.to_dict()["attention"],
+        "why_dense": trial.why_dense,
         **_json_scores(trial.scores),
         "denoising_seconds": trial.denoising_seconds,
         "report": trial.report.to_dict(),

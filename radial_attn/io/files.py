@@ -1,6 +1,7 @@
 """Writing files so that a failure never damages what is already there, and telling files apart."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -31,6 +32,35 @@ def check_no_overlap(outputs: Mapping[str, Path | None], inputs: Iterable[Path |
         if (other := seen.get(_identity(path))) is not None:
             raise InputError(f"{str(path)!r} is also {other}, and would be lost; choose another {flag}")
         seen[_identity(path)] = f"the {flag}"
+
+
+@contextmanager
+def output_path(given: Path | None, default: str, beside: Iterable[str] = ()) -> Iterator[Path]:
+    """The path that was given, or else the first free one of `NAME.mp4`, `NAME-2.mp4` and so on, for that `default`.
+
+    A name is free if nothing has it, nothing has its stem with one of the endings in `beside`, and no other run is
+    going to write it. It stays reserved until the block ends.
+    """
+    if given is not None:
+        yield given
+        return
+    from filelock import Timeout
+
+    first = Path(default)
+    endings = first.suffix, *beside
+    for number in itertools.count(1):
+        path = first if number == 1 else first.with_stem(f"{first.stem}-{number}")
+        lock = path.with_name(f".draft-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}")
+        with ExitStack() as reservation:
+            try:
+                reservation.enter_context(_locked(lock))
+            except Timeout:
+                continue
+            except (OSError, NotImplementedError):
+                pass  # the folder has no locks, or is read-only, which `check_writable` will say
+            if not any(os.path.lexists(path.with_name(path.stem + ending)) for ending in endings):
+                yield path
+                return
 
 
 @contextmanager

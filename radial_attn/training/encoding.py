@@ -9,6 +9,7 @@ from tqdm import tqdm
 from radial_attn.errors import RadialError
 from radial_attn.generation.components import load_components, load_model
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.truncation import saying_what_is_cut
 from radial_attn.training.cache import Cache
 from radial_attn.training.clips import Clip, decode
 from radial_attn.training.job import TrainingJob
@@ -34,7 +35,8 @@ def _encode_captions(job: TrainingJob, cache: Cache, clips: list[Clip], ranks: R
     pipe = load_components(checkpoint, kind, {"default": place.dtype}, left_out)
     pipe.to(place.device)
     for clip in tqdm(clips, "Encoding captions", unit="caption", disable=not ranks.leads):
-        conditions = job.training.conditions(pipe, clip.caption, place.device)
+        with saying_what_is_cut(pipe, {f"the caption of {str(clip.path)!r}": clip.caption}):
+            conditions = job.training.conditions(pipe, clip.caption, place.device)
         cache.put(cache.text(clip.caption), _finite(conditions, clip))
 
 

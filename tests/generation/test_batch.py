@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,56 @@ def test_new_weights_in_the_models_folder_make_new_videos_and_keep_the_old(batch
     assert "1 made, 0 already there" in batch("cat", "--model model").out
     assert "0 made, 1 already there" in batch("cat", "--model model").out
     assert len(list(Path("videos").glob("*.mp4"))) == 2
+
+
+@pytest.mark.parametrize("flag", ["--dtype bfloat16", "--tile-vae"])
+def test_another_precision_or_decoding_makes_a_new_video_and_keeps_the_old(batch, flag):
+    batch("cat")
+    before = {path: path.read_bytes() for path in Path("videos").iterdir()}
+    assert "1 made, 0 already there" in batch("cat", flag).out
+    for same in (flag, "", "--dtype float32 --no-tile-vae"):
+        assert "0 made, 1 already there" in batch("cat", same).out
+    assert len(list(Path("videos").iterdir())) == 4 and all(path.read_bytes() == old for path, old in before.items())
+
+
+def test_a_damaged_video_is_made_again_and_an_edited_one_is_kept_too(batch):
+    batch("cat\ndog\nfox\nowl")
+    cut, edited, unrecorded, whole = paths = sorted(Path("videos").glob("*.mp4"))
+    before = [path.read_bytes() for path in paths]
+    cut.write_bytes(before[0][:100])
+    shutil.copy(whole, edited)
+    unrecorded.with_suffix(".json").write_text("{}")
+    result = batch("cat\ndog\nfox\nowl")
+    assert "3 made, 1 already there" in result.out and f"{cut.name}' is damaged" in result.err
+    assert [path.read_bytes() for path in paths] == before
+    assert [path.read_bytes() for path in sorted(Path("videos").glob("*.bak"))] == [before[3], before[2]]
+
+
+@pytest.fixture
+def saved_batch(cli):
+    """Run a batch on a copy of a folder in `tests/data`. Commit d786f8c wrote the one of that name."""
+
+    def run(folder, flags=""):
+        if not Path(folder).exists():
+            shutil.copytree(Path(__file__).parents[1] / "data" / folder, folder)
+        tiny = "--device cpu --backend reference --size 32x32x5 --steps 2"
+        return cli(f"generate --prompt-file {folder}/prompts.txt --output {folder}", tiny, flags).out
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["", "--tile-vae --dtype bfloat16 --quality fast --vae-dtype bfloat16"])
+def test_a_batch_that_d786f8c_finished_is_finished(saved_batch, flags):
+    for _ in range(2):  # the first rerun adds to the record
+        assert "0 made, 1 already there" in saved_batch("batch_d786f8c", flags)
+
+
+@pytest.mark.parametrize(("folder", "kept"), [("batch_v1", 100), ("batch_d786f8c", -20)])
+def test_a_record_with_no_digest_passes_no_damaged_video_or_other_precision(saved_batch, folder, kept):
+    assert "1 made" in saved_batch(folder, "--dtype bfloat16")
+    video = Path(folder, "a-red-ball-b045938a39.mp4")
+    video.write_bytes(video.read_bytes()[:kept])
+    assert "1 made" in saved_batch(folder)
 
 
 def test_any_prompt_makes_a_safe_file_name(batch):

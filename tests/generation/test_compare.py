@@ -55,10 +55,38 @@ def test_several_settings_share_one_dense_run_and_its_floor(compare, generate):
 
 def test_equal_videos_give_valid_json_and_a_warning(compare):
     result = compare("--backend auto --no-floor")
-    assert result.status == 0 and "no recall map" in result.err and "PSNR inf dB" in result.out
+    assert result.status == 0 and "no recall map" in result.err and "the same video as dense" in result.out
     record = json.loads(Path("compare.json").read_bytes(), parse_constant=pytest.fail)
     assert (record["psnr"], record["psnr_by_frame"], record["ssim"]) == (None, [None] * 5, 1)
     assert record["floor"] is None and not result.frames[:, -32:].any()
+
+
+def test_a_row_that_skipped_nothing_says_so_and_why(compare):
+    others = ("--quality fast", "--dense-steps 1.0", "--dense-layers 9", "--dense-steps 0 --density 1")
+    sparse = "--pattern adaptive --density 0.1 --dense-steps 0"
+    also = [["--also", flags + (" --backend reference" if number else "")] for number, flags in enumerate(others)]
+    result = compare("--height 64 --width 128 --frames 49 --guidance 1 --no-floor", sparse, *also)
+    record = json.loads(Path("compare.json").read_bytes())
+    assert record["why_dense"] is None and result.out.count(": ran dense, in ") == 4 and "inf" not in result.out
+    causes = ("Name a backend", "every step dense", "covers every layer", "keeps every block")
+    for row, cause in zip(record["also"], causes, strict=True):
+        (line,) = (line for line in result.out.splitlines() if line.startswith(f"  {row['name']}: "))
+        assert cause in row["why_dense"] and line.endswith(row["why_dense"])
+
+
+@pytest.mark.parametrize("taken", ["compare.mp4", "compare.json", "compare-recall.png"])
+def test_the_default_name_is_free_for_all_three_files(compare, taken):
+    Path(taken).write_text("precious")
+    assert "Wrote compare-2.mp4, compare-2.json" in compare("--no-floor").out
+    assert Path(taken).read_text() == "precious"
+
+
+def test_the_scores_replace_only_other_scores(compare):
+    Path("data.json").write_text('{"precious": 1}')
+    compare("-o data.mp4").assert_refused("would replace 'data.json'")
+    Path("data.json").write_bytes((Path(__file__).parents[1] / "data" / "comparison_v1.json").read_bytes())
+    result = compare("-o data.mp4 --no-floor", ["--prompt", "fox " * 128 + "at night"])
+    assert result.status == 0 and result.err.count("These were cut: 'at night'") == 1
 
 
 def test_a_calibration_from_one_command_serves_the_other(compare, generate):

@@ -1,7 +1,7 @@
 import pytest
 
 from radial_attn import InputError
-from radial_attn.io.files import check_writable, replacing
+from radial_attn.io.files import check_writable, output_path, replacing
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_no_draft(tmp_path):
@@ -49,3 +49,15 @@ def test_unwritable_places_are_named(tmp_path, name, cause):
     with pytest.raises(InputError, match=cause):
         check_writable(tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_runs_at_the_same_time_get_different_default_names(tmp_path):
+    default = str(tmp_path / "output.mp4")
+    (tmp_path / "output-2.mp4").symlink_to("absent")
+    with output_path(None, default) as first:
+        check_writable(first)  # it clears abandoned locks
+        with output_path(None, default) as second:
+            assert (first.name, second.name) == ("output.mp4", "output-3.mp4")
+    with output_path(None, default) as unused:
+        assert unused == first
+    assert [path.name for path in tmp_path.iterdir()] == ["output-2.mp4"]

@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+MAX_SIDE, MAX_FRAMES, MAX_PIXELS = 16_384, 1_000_000, 2**36  # of any video; H.264's encoder takes no longer side
+
 
 class RadialError(Exception):
     """A refusal whose one-line message names the cause and the fix."""
@@ -72,7 +74,21 @@ def resolve_size(options: Mapping[str, Any]) -> dict[str, Any]:
             if resolved.get(name) not in (None, value):
                 raise InputError(f"--size {size} and --{name} {resolved[name]} disagree; give one of them")
             resolved[name] = value
+    check_video_size(resolved.get("height"), resolved.get("width"), resolved.get("frames"))
     return resolved
+
+
+def check_video_size(height: Any, width: Any, frames: Any) -> None:
+    """Refuse a size that is too large for every model. A part that is None is left to the model."""
+    parts = (("height", height, MAX_SIDE), ("width", width, MAX_SIDE), ("frames", frames, MAX_FRAMES))
+    given = [(name, whole_number(f"--{name}", value), most) for name, value, most in parts if value is not None]
+    for name, value, most in given:
+        if value > most:
+            raise InputError(f"the size is too large: its {name} must be at most {most:,}, not {value:,}; ask for less")
+    if (pixels := math.prod(value for _, value, _ in given)) > MAX_PIXELS:
+        raise InputError(
+            f"the size is too large: {pixels:,} pixels in all is over the limit of {MAX_PIXELS:,}; ask for less"
+        )
 
 
 def one_line(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from radial_attn.benchmark.timing import interleaved_medians
 from radial_attn.errors import BackendError, InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
+from radial_attn.layout.block_layout import check_tokens
 from radial_attn.masks.adaptive import AdaptiveSelector
 from radial_attn.ops.adaptive.arrangement import arrange, problem_of
 from radial_attn.ops.adaptive.attention import adaptive_attention
@@ -46,6 +47,7 @@ class Shape:
     def blocks(self) -> BlockLayout | AdaptiveRule:
         given = {name: getattr(self, name) for name in ("pattern", "decay_factor", "block_size", "density")}
         settings = Settings(**given)
+        check_tokens(self.grid.tokens)
         selector = settings.mask.prepare(self.grid, settings)
         if isinstance(selector, AdaptiveSelector):
             return selector.rule

@@ -25,6 +25,7 @@ METHODS = ("dense", "int8", "radial", "far-field", "adaptive", "adaptive-int8", 
 _DENSITIES, _THRESHOLDS, _BUDGET = (0.05, 0.1, 0.2, 0.3), (1.5, 1.0, 0.5), 0.9
 _GPU_HEAD_DIM = 128  # that of video diffusion models. Zeros fill the heads up to it, and change no result.
 _FIRST_LAYER, _LAYER_STEP = 2, 4
+_MAX_SIDE, _MAX_PIXELS = 8192, 2**29  # those pixels make a million of V-JEPA 2's tokens
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,14 @@ class _Contender:
         return Score(self.method, self.setting, self.density(), statistics.fmean(errors), statistics.median(times))
 
 
+def check_clip_size(height: int, width: int, frames: int) -> None:
+    if max(height, width) > _MAX_SIDE or height * width * frames > _MAX_PIXELS:
+        raise InputError(
+            f"the size {height}x{width}x{frames} is too large: fidelity takes at most {_MAX_SIDE:,} pixels a side, "
+            f"and {_MAX_PIXELS:,} in a clip, as in 2048x2048x128; ask for less"
+        )
+
+
 def measure_fidelity(
     videos: Sequence[Path],
     model: str,
@@ -69,7 +78,9 @@ def measure_fidelity(
     progress: Callable[[str], None],
 ) -> FidelityResult:
     """The model itself runs dense, so that every method gets the same inputs, from every fourth layer."""
-    clips, encoder = [read_clip(path, size) for path in videos], Encoder(model, size, device)
+    for path in videos:  # thumbnails show a short or damaged clip before the model is downloaded
+        read_clip(path, (16, 16, size[2]))
+    encoder = Encoder(model, size, device)
     config = encoder.module.config
     if not (layers := list(range(_FIRST_LAYER, config.num_hidden_layers, _LAYER_STEP))):
         raise InputError(f"{model!r} has too few layers; give a model with more than {_FIRST_LAYER}")
@@ -90,8 +101,8 @@ def measure_fidelity(
                 contender.cases.append((error, time_call(call, device)))
         return dense[..., :dim]
 
-    for path, clip in zip(videos, clips, strict=True):
-        encoder.run(clip, partial(attend, path.name))
+    for path in videos:
+        encoder.run(read_clip(path, size), partial(attend, path.name))
     scores = [contender.score() for contender in contenders]
     return FidelityResult(encoder.grid, config.num_attention_heads, layers, scores, skipped)
 

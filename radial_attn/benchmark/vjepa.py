@@ -31,7 +31,7 @@ def read_clip(path: Path, size: tuple[int, int, int]) -> Tensor:
     video = Video.open(path)
     frames = video.read(size[2], video.fps or 25, size[:2])
     if len(frames) < size[2]:
-        raise InputError(f"{str(path)!r} has {len(frames)} frames, and --size asks for {size[2]}; ask for fewer")
+        raise InputError(f"{str(path)!r} has {len(frames)} frames, and the size asks for {size[2]}; ask for fewer")
     return torch.tensor(frames)
 
 
@@ -49,7 +49,7 @@ class Encoder:
             raise InputError(f"{model!r} is a {config.model_type} model; give V-JEPA 2's id or folder")
         side, step = config.patch_size, config.tubelet_size
         if size[0] % side or size[1] % side or size[2] % step:
-            raise InputError(f"--size needs a height and a width in multiples of {side}, and frames of {step}")
+            raise InputError(f"the size needs a height and a width in multiples of {side}, and frames of {step}")
         rows, columns, frames = size[0] // side, size[1] // side, size[2] // step
         self.grid, self.device = TokenGrid(frames, rows * columns, columns=columns), device
 

@@ -18,6 +18,7 @@ from radial_attn.cli.finetune import finetune
 from radial_attn.cli.flags import GroupedCommand
 from radial_attn.cli.generate import generate
 from radial_attn.cli.mask import mask
+from radial_attn.errors import RadialError
 
 __all__ = ["main"]
 
@@ -73,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _cause(error: Exception) -> str | None:
     if hasattr(error, "format_message"):  # a usage error: its class comes from click or from typer's copy of click
         return " ".join(error.format_message().split())
+    if isinstance(error, RadialError):  # said at once, with no wait for the import of torch below
+        return " ".join(str(error).splitlines())
     from radial_attn.generation.failures import explain
 
     return explain(error)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from radial_attn.cli.console import say, table
-from radial_attn.cli.flags import DENSITY, DEVICE, MASK, Flags, chosen_rows, flag, parse_size, with_flags
+from radial_attn.cli.flags import DENSITY, DEVICE, MASK, SIZE, Flags, chosen_rows, flag, with_flags
 from radial_attn.errors import InputError, positive_number, whole_number
 from radial_attn.families import Preset, named_preset
 from radial_attn.generation.options import Dtype
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from radial_attn.benchmark.denoising import ModelResult
 
 FORMAT_VERSION = 1
+_MAX_HEADS = 4096
 _GPU_SHAPES = ("hunyuan", "wan", "wan-480p", "wan-720p", "hunyuan-720p")
 _SHAPE_CHANGES: Flags = {
     "heads": flag(int | None, "Replace the shape's number of heads."),
@@ -31,7 +32,7 @@ _SHAPE_CHANGES: Flags = {
     "pattern": flag(str | None, "Replace the shape's mask.", metavar="wan|hunyuan|adaptive"),
 }
 RUN: Flags = {
-    "size": flag(str | None, "The size of the video.", metavar="HEIGHTxWIDTHxFRAMES"),
+    **SIZE,
     "steps": flag(int | None, "The number of denoising steps."),
     "guidance": flag(float | None, "The guidance scale. At 1, a step has no second forward."),
 }
@@ -64,7 +65,9 @@ def bench(
     backward: bool,
     seconds: float,
     model: str | None,
-    size: str | None,
+    height: int | None,
+    width: int | None,
+    frames: int | None,
     steps: int | None,
     guidance: float | None,
     only: list[str] | None,
@@ -101,12 +104,12 @@ def bench(
     if model is not None:
         if shape or changes or backward:
             raise InputError("--model times a preset as it is; leave out --shape, --backward and the mask's options")
-        run = _measure_model(sized_preset(model, size, steps, guidance), only, device, precision)
+        run = _measure_model(sized_preset(model, (height, width, frames), steps, guidance), only, device, precision)
         record(run, _model_table(run))
         return
-    for name, value in {"size": size, "steps": steps, "guidance": guidance}.items():
+    for name, value in {"a video's size": height or width or frames, "--steps": steps, "--guidance": guidance}.items():
         if value is not None:
-            raise InputError(f"--{name} goes with --model; for attention alone, use --shape")
+            raise InputError(f"{name} goes with --model; for attention alone, use --shape")
     contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device)
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
@@ -129,18 +132,21 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
                 f"unknown shape {name!r}; use FRAMESxTOKENS[+TEXT] or one of {', '.join(SHAPES)}"
             ) from None
     shape = replace(shape, **changes)
-    whole_number("--heads", shape.heads)
+    if whole_number("--heads", shape.heads) > _MAX_HEADS:
+        raise InputError(f"--heads must be at most {_MAX_HEADS:,}, not {shape.heads:,}")
     shape.blocks()  # refuses a bad one before any is timed
     return shape
 
 
-def sized_preset(name: str, size: str | None, steps: int | None, guidance: float | None) -> Preset:
-    """The preset, with the values of the flags in `RUN` in place of its own."""
-    preset = named_preset(name)
-    if size is not None:
-        height, width, frames = parse_size(size)
-        preset = replace(preset, height=height, width=width, frames=frames)
-    preset.grid()
+def sized_preset(name: str, size: Sequence[int | None], steps: int | None, guidance: float | None) -> Preset:
+    """The preset, with the values of the flags in `RUN` in place of its own. `size` is height, width and frames."""
+    from radial_attn.layout.block_layout import check_tokens
+
+    preset, (height, width, frames) = named_preset(name), size
+    preset = replace(
+        preset, height=height or preset.height, width=width or preset.width, frames=frames or preset.frames
+    )
+    check_tokens(preset.grid().tokens)
     return replace(
         preset,
         steps=preset.steps if steps is None else whole_number("--steps", steps),

@@ -34,7 +34,9 @@ _FLAGS: dict[str, Flags] = {
 @with_flags(_FLAGS, {"pattern": DEFAULTS["pattern"], "backend": DEFAULTS["backend"], "gpu": True})
 def estimate(
     model: str | None,
-    size: str | None,
+    height: int | None,
+    width: int | None,
+    frames: int | None,
     steps: int | None,
     guidance: float | None,
     fp8: bool,
@@ -59,7 +61,8 @@ def estimate(
 
     if model is None:
         raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
-    preset, settings = sized_preset(model, size, steps, guidance), _named_settings(parsed_steps(flags))
+    preset = sized_preset(model, (height, width, frames), steps, guidance)
+    settings = _named_settings(parsed_steps(flags))
     if json_file is not None:
         check_writable(json_file)
     work, device = Workload.of(preset), default_device()

@@ -2,41 +2,51 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
 from radial_attn.cli.console import say, table
-from radial_attn.cli.flags import Flags, chosen_rows, flag, parse_size, with_flags
-from radial_attn.io.files import check_no_overlap, check_writable, write_json
+from radial_attn.cli.flags import SIZE, Flags, chosen_rows, flag, output_flag, with_flags
+from radial_attn.io.files import check_no_overlap, check_writable, output_path, write_json
+
+if TYPE_CHECKING:
+    from radial_attn.benchmark.fidelity import FidelityResult
 
 FORMAT_VERSION = 1
 _NOTICE = "V-JEPA 2 is a video encoder, not a diffusion model"
-_GPU_SIZE, _CPU_SIZE = "512x1024x64", "256x256x32"
+_GPU_SIZE, _CPU_SIZE = (512, 1024, 64), (256, 256, 32)
+_OUTPUT = "fidelity.png"
 _FLAGS: dict[str, Flags] = {
     "Inputs": {
         "video": flag(list[Path] | None, "A clip to encode. It may be repeated. By default scikit-video's two run."),
         "encoder": flag(str, "The Hugging Face id or the folder of a V-JEPA 2 model."),
+        **SIZE,
         "size": flag(
             str | None,
-            f"The size of the clips, by default {_GPU_SIZE} on a GPU and {_CPU_SIZE} on a CPU.",
+            "The size of the clips, by default {}x{}x{} on a GPU and {}x{}x{} on a CPU.".format(*_GPU_SIZE, *_CPU_SIZE),
             metavar="HEIGHTxWIDTHxFRAMES",
         ),
     },
     "Output": {
         "only": flag(list[str] | None, "Measure only this method of the table, and dense. It may be repeated."),
-        "output": flag(Path, "The plot of error against time: a .png, .svg or .pdf file.", "--output", "-o"),
+        "output": output_flag(
+            "The plot of error against time: a .png, .svg or .pdf file. The default gets a number if it is taken."
+        ),
         "json_file": flag(Path | None, "Also write the results to this file.", "--json"),
     },
 }
 
 
-@with_flags(_FLAGS, {"encoder": "facebook/vjepa2-vitl-fpc64-256", "output": Path("fidelity.png")})
+@with_flags(_FLAGS, {"encoder": "facebook/vjepa2-vitl-fpc64-256", "output": Path(_OUTPUT)})
 def fidelity(
     video: list[Path] | None,
     encoder: str,
-    size: str | None,
+    height: int | None,
+    width: int | None,
+    frames: int | None,
     only: list[str] | None,
-    output: Path,
+    output: Path | None,
     json_file: Path | None,
 ) -> None:
     """Measure each method's error and time on the attention of V-JEPA 2.
@@ -45,20 +55,34 @@ def fidelity(
     """
     from radial_attn.backends.machine import default_device
     from radial_attn.benchmark.environment import describe_system
-    from radial_attn.benchmark.fidelity import METHODS, measure_fidelity
+    from radial_attn.benchmark.fidelity import METHODS, check_clip_size, measure_fidelity
     from radial_attn.benchmark.vjepa import sample_clips
     from radial_attn.plotting.error_plot import draw_error_against_time
     from radial_attn.plotting.figures import check_picture_output, save_picture
 
     device, methods = default_device(), chosen_rows(only, METHODS)
-    shape, videos = parse_size(size or (_GPU_SIZE if device.type == "cuda" else _CPU_SIZE)), video or sample_clips()
-    check_picture_output(output)
-    if json_file is not None:
-        check_writable(json_file)
-    check_no_overlap({"--output": output, "--json": json_file}, videos)
+    usual = _GPU_SIZE if device.type == "cuda" else _CPU_SIZE
+    shape = height or usual[0], width or usual[1], frames or usual[2]
+    check_clip_size(*shape)
+    videos = video or sample_clips()
+    with output_path(output, _OUTPUT) as plot:
+        check_picture_output(plot)
+        if json_file is not None:
+            check_writable(json_file)
+        check_no_overlap({"--output": plot, "--json": json_file}, videos)
 
-    result, system = measure_fidelity(videos, encoder, shape, methods, device, say), describe_system(device)
-    title = f"{result.grid.tokens:,} tokens and {result.heads} heads on {system['device']}\n{_NOTICE}"
+        result, system = measure_fidelity(videos, encoder, shape, methods, device, say), describe_system(device)
+        title = f"{result.grid.tokens:,} tokens and {result.heads} heads on {system['device']}\n{_NOTICE}"
+        typer.echo(_table(title, result))
+        if json_file is not None:
+            inputs = {"encoder": encoder, "videos": [path.name for path in videos], "size": shape}
+            write_json(json_file, FORMAT_VERSION, {"kind": "fidelity", "system": system, **inputs, **asdict(result)})
+        points = {name: [(s.ms, s.error, s.setting) for s in result.scores if s.method == name] for name in methods}
+        save_picture(draw_error_against_time(points, result.scores[0].ms, title), plot)
+    typer.echo(f"Wrote {', '.join(map(typer.format_filename, filter(None, (plot, json_file))))}")
+
+
+def _table(title: str, result: "FidelityResult") -> str:
     dense_ms = result.scores[0].ms
     rows = [
         (
@@ -71,10 +95,4 @@ def fidelity(
         )
         for s in result.scores
     ]
-    typer.echo(table(title, [("", "", "density", "error", "ms", "speed-up"), *rows], result.skipped))
-    if json_file is not None:
-        inputs = {"encoder": encoder, "videos": [path.name for path in videos], "size": shape}
-        write_json(json_file, FORMAT_VERSION, {"kind": "fidelity", "system": system, **inputs, **asdict(result)})
-    points = {name: [(s.ms, s.error, s.setting) for s in result.scores if s.method == name] for name in methods}
-    save_picture(draw_error_against_time(points, dense_ms, title), output)
-    typer.echo(f"Wrote {', '.join(map(typer.format_filename, filter(None, (output, json_file))))}")
+    return table(title, [("", "", "density", "error", "ms", "speed-up"), *rows], result.skipped)

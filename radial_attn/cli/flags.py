@@ -5,14 +5,16 @@ A flag's name is the keyword of the function that its command calls. Spellings w
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import wraps
 from itertools import groupby
+from pathlib import Path
 from textwrap import fill, indent
 from typing import Annotated, Any, get_args
 
 from typer import CallbackParam, Context, Option
 from typer.core import TyperCommand
 
-from radial_attn.errors import InputError, whole_number
+from radial_attn.errors import InputError, resolve_size
 from radial_attn.families import PRESETS
 from radial_attn.generation.options import Dtype
 
@@ -28,6 +30,11 @@ def _none_unless_given(ctx: Context, param: CallbackParam, value: Any) -> Any:
     return None if source is not None and source.name == "DEFAULT" else value
 
 
+def output_flag(help: str) -> Any:
+    """An `--output` whose default is only shown. The command gets None in its place, and then finds a free name."""
+    return flag(Path | None, help, "--output", "-o", callback=_none_unless_given)
+
+
 MODEL: Flags = {
     "model": flag(
         str | None,
@@ -37,6 +44,7 @@ MODEL: Flags = {
     )
 }
 SIZE: Flags = {
+    "size": flag(str | None, "The next three flags in one, such as 480x832x81.", metavar="HEIGHTxWIDTHxFRAMES"),
     "height": flag(int | None, "The height of the video in pixels."),
     "width": flag(int | None, "The width of the video in pixels."),
     "frames": flag(int | None, "The number of frames of video.", "--frames", "--num_frames"),
@@ -87,18 +95,6 @@ DEVICE: Flags = {
 }
 
 
-def parse_size(size: str) -> tuple[int, int, int]:
-    try:
-        height, width, frames = map(int, size.split("x"))
-    except ValueError:
-        raise InputError(f"--size takes HEIGHTxWIDTHxFRAMES, such as 768x1280x69, not {size!r}") from None
-    return (
-        whole_number("--size's height", height),
-        whole_number("--size's width", width),
-        whole_number("--size's frames", frames),
-    )
-
-
 def parse_pixel(query: str) -> tuple[int, int, int]:
     try:
         x, y, frame = map(int, query.split(","))
@@ -133,9 +129,13 @@ class GroupedCommand(TyperCommand):
 
 
 def with_flags(groups: Mapping[str, Flags], defaults: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """Give a function of `**flags` the signature from which typer reads them. Other defaults are None, or False."""
+    """Give a function of `**flags` the signature from which typer reads them. Other defaults are None, or False.
 
-    def decorate(command: Any) -> Any:
+    The function never gets `size`: that flag reaches it as `height`, `width` and `frames`.
+    """
+
+    def decorate(function: Any) -> Any:
+        command: Any = wraps(function)(lambda **flags: function(**resolve_size(flags)))
         kinds = {name: kind for flags in groups.values() for name, kind in flags.items()}
         unset = {name: False if get_args(kind)[0] is bool else None for name, kind in kinds.items()}
         command.__annotations__ = kinds
@@ -147,7 +147,7 @@ def with_flags(groups: Mapping[str, Flags], defaults: Mapping[str, Any]) -> Call
                 for name, kind in kinds.items()
             ]
         )
-        command.headings = {name: heading for heading, flags in groups.items() for name in flags}
+        function.headings = {name: heading for heading, flags in groups.items() for name in flags}
         return command
 
     return decorate

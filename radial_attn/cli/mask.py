@@ -5,9 +5,11 @@ from typing import Any
 
 import typer
 
-from radial_attn.cli.flags import DENSITY, MASK, SIZE, Flags, flag, parse_pixel, with_flags
+from radial_attn.cli.flags import DENSITY, MASK, SIZE, Flags, flag, output_flag, parse_pixel, with_flags
 from radial_attn.errors import InputError
+from radial_attn.io.files import output_path
 
+_OUTPUT = "mask.png"
 _FLAGS: dict[str, Flags] = {
     "Size": {
         "model": flag(str, "A preset's name, a folder or a Hugging Face id. It sets every default below."),
@@ -19,14 +21,14 @@ _FLAGS: dict[str, Flags] = {
     "Mask": {**MASK, "pattern": flag(str | None, "The name of the mask.", metavar="wan|hunyuan"), **DENSITY},
     "Output": {
         "query": flag(str | None, "Draw what this pixel sees, in place of the block mask.", metavar="X,Y,FRAME"),
-        "output": flag(Path, "The picture: a .png, .svg or .pdf file.", "--output", "-o"),
+        "output": output_flag("The picture: a .png, .svg or .pdf file. The default gets a number if it is taken."),
         "save": flag(Path | None, "Also write the layout to this file, for BlockLayout.load."),
     },
 }
 
 
-@with_flags(_FLAGS, {"model": "wan2.1-1.3b", "block_size": 128, "output": Path("mask.png")})
-def mask(model: str, query: str | None, output: Path, save: Path | None, **flags: Any) -> None:
+@with_flags(_FLAGS, {"model": "wan2.1-1.3b", "block_size": 128, "output": Path(_OUTPUT)})
+def mask(model: str, query: str | None, output: Path | None, save: Path | None, **flags: Any) -> None:
     """Draw the radial mask for a video size or for token counts."""
     from radial_attn.generation.mask_picture import draw_radial_mask
     from radial_attn.runtime import Settings
@@ -39,8 +41,11 @@ def mask(model: str, query: str | None, output: Path, save: Path | None, **flags
     if counts.count(None) == 1:
         raise InputError("--latent-frames and --tokens-per-frame go together; give both")
     if None not in counts and (*size, query) != (None,) * 4:
-        raise InputError("token counts replace --height, --width and --frames, which --query needs; give one kind")
+        raise InputError(
+            "token counts replace --size, --height, --width and --frames, which --query needs; give one kind"
+        )
     pixel, given = None if query is None else parse_pixel(query), None if None in counts else counts
-    typer.echo(draw_radial_mask(model, settings, output, save, size, given, flags["text_tokens"], pixel))
-    for path in filter(None, (output, save)):
+    with output_path(output, _OUTPUT) as picture:
+        typer.echo(draw_radial_mask(model, settings, picture, save, size, given, flags["text_tokens"], pixel))
+    for path in filter(None, (picture, save)):
         typer.echo(f"Wrote {path}")

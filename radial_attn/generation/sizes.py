@@ -3,13 +3,15 @@
 import math
 import warnings
 
-from radial_attn.errors import InputError, whole_number
+from radial_attn.errors import InputError, check_video_size, whole_number
 from radial_attn.families import Preset
 from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.layout.block_layout import check_tokens
 from radial_attn.masks.calibration import Calibration
 from radial_attn.masks.radial import RadialMask
 from radial_attn.runtime import Settings
+
+_MAX_FRAME_PIXELS = 8192 * 16_384  # ffmpeg holds no frame of twice as many
 
 
 def whole_latent_frames(frames: int, preset: Preset) -> int:
@@ -43,6 +45,7 @@ def picture_size(
 
 def check_size(height: int, width: int, frames: int, preset: Preset, settings: Settings) -> None:
     """Refuse now what the pipeline would refuse, or fail on, after loading."""
+    check_video_size(height, width, frames)
     grid = preset.grid(height, width, frames)
     check_tokens(grid.tokens)
     if _has_one_size(preset) and (height, width) != (preset.height, preset.width):
@@ -58,6 +61,10 @@ def check_size(height: int, width: int, frames: int, preset: Preset, settings: S
     # This refuses what is too large to hold, and the radial masks keep their result for the first forward.
     mask = settings.mask if settings.calibration is None else RadialMask(Calibration.load(settings.calibration))
     mask.prepare(grid, settings)
+    if height * width > _MAX_FRAME_PIXELS:
+        raise InputError(
+            f"the size is too large: a frame may have {_MAX_FRAME_PIXELS:,} pixels, not {height}x{width}; ask for less"
+        )
 
 
 def _has_one_size(preset: Preset) -> bool:

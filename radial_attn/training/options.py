@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.errors import InputError, positive_number, resolve_size, whole_number
 from radial_attn.generation.options import Dtype, check_limits, check_numbers, converted
 
 
@@ -45,6 +45,7 @@ class TrainingOptions:
 
     @classmethod
     def of(cls, clips: str | os.PathLike[str], **keywords: Any) -> "TrainingOptions":
+        keywords = resolve_size(keywords)
         if unknown := keywords.keys() - {option.name for option in fields(cls)}:
             raise InputError(f"there is no option {min(unknown)!r}; the options are finetune's flags, with underscores")
         return cls(

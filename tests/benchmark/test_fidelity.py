@@ -39,7 +39,8 @@ def test_at_its_own_size_the_encoder_is_the_stock_model(encoder):
 
 def test_the_table_the_json_and_the_plot(cli, encoder):
     rows = "--only adaptive --only radial --only far-field --only spark"
-    result = cli("fidelity --size 64x128x8 --json f.json --video", CLIP, "--encoder", encoder, rows)
+    Path("fidelity.png").write_text("precious")
+    result = cli("fidelity --height 64 --width 128 --frames 8 --json f.json --video", CLIP, "--encoder", encoder, rows)
     assert result.status == 0, result.err
     report = json.loads(Path("f.json").read_bytes())
     scores = {(score["method"], score["setting"]): score for score in report["scores"]}
@@ -49,7 +50,8 @@ def test_the_table_the_json_and_the_plot(cli, encoder):
     assert scores["adaptive", "density 0.3"]["density"] == 5 / 16
     assert all(f"{score['error']:.4f}" in result.out for score in scores.values())
     assert ("spark" in report["skipped"]) != (("spark", "density 0.1") in scores)
-    assert "not a diffusion model" in result.out and Image.open("fidelity.png").width > 800
+    assert "not a diffusion model" in result.out and Image.open("fidelity-2.png").width > 800
+    assert report["size"] == [64, 128, 8] and Path("fidelity.png").read_text() == "precious"
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,7 @@ def test_the_table_the_json_and_the_plot(cli, encoder):
         ("--size 0x64x4", "height"),
         ("--size 66x64x4", "multiples of 4"),
         ("--size 64x64x1000", "ask for fewer"),
+        ("--size 4096x4096x64", "the size 4096x4096x64 is too large"),
         ("--video gone.mp4", "no such file"),
         ("--only flex", "unknown row"),
         ("--output plot.txt", "end the name"),

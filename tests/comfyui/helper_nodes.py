@@ -1,9 +1,11 @@
 """Custom nodes for the tests in a real ComfyUI: tiny random models, their inputs, and attention under a given mask."""
 
 import json
+from functools import partial
 from itertools import count
 from unittest.mock import patch
 
+import comfy.ldm.modules.attention
 import comfy.model_detection
 import comfy.model_management
 import comfy.model_patcher
@@ -43,10 +45,16 @@ def node(returns, **inputs):
 NODE_CLASS_MAPPINGS = {}
 
 
+def _sharper(func, q, k, v, *args, **kwargs):
+    """An attention whose work shows in the result."""
+    q, k, v = (held if isinstance(held, torch.Tensor) else held.take() for held in (q, k, v))
+    return func(2 * q, k, v, *args, **kwargs)
+
+
 @node(("MODEL",), config=TEXT)
 def TinyModel(config):
     fields = json.loads(config)
-    dtype = getattr(torch, fields.pop("precision", "float32"))
+    dtype, is_selecting = getattr(torch, fields.pop("precision", "float32")), fields.pop("selects_attention", False)
     config = comfy.model_detection.model_config_from_unet_config(fields)
     config.set_inference_dtype(dtype, None)
     with patch("comfy.memory_management.aimdo_enabled", False):  # on a GPU, layers get no weights until a file loads
@@ -55,6 +63,9 @@ def TinyModel(config):
         weight.normal_(generator=generator).mul_(weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)
         if weight.ndim == 1 and "norm" in name and not name.endswith("bias"):
             weight += 1
+    for name, module in model.diffusion_model.named_modules():
+        if is_selecting and name.endswith("comfy_attention"):  # a real checkpoint selects a kernel that needs a GPU
+            module.function = partial(_sharper, comfy.ldm.modules.attention.attention_pytorch)
     device = comfy.model_management.get_torch_device()
     return (comfy.model_patcher.CoreModelPatcher(model, device, torch.device("cpu")),)
 
@@ -96,10 +107,10 @@ def SaveFlat(latent, name):
 
 @node(("MODEL",), model=("MODEL",))
 def SharperAttention(model):
-    """Another attention node, whose work shows in the result. It takes the one slot, and chains to nothing."""
+    """Another attention node. It takes the one slot, and chains to nothing."""
     clone = model.clone()
     options = clone.model_options["transformer_options"]
-    options["optimized_attention_override"] = lambda func, q, *args, **kwargs: func(2 * q, *args, **kwargs)
+    options["optimized_attention_override"] = _sharper
     return (clone,)
 
 

@@ -26,6 +26,7 @@ def install(monkeypatch):
     modules = {
         "comfy": Namespace(model_prefetch=Namespace(pause_malloc_graph=pause)),
         "comfy_execution.utils": Namespace(get_executing_context=lambda: Namespace(node_id="7")),
+        "comfy.ldm.modules.attention": Namespace(optimized_attention=dispatching(attention)),
         "server": Namespace(PromptServer=Namespace(instance=server)),
     }
     for name, module in modules.items():
@@ -48,14 +49,51 @@ def attention(q, k, v, heads, mask=None, skip_reshape=False, skip_output_reshape
     return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
+class Container:
+    def __init__(self, tensor):
+        self.held = [tensor]
+
+    def peek(self):
+        return self.held[0]
+
+    def take(self):
+        return self.held.pop()
+
+
+def dispatching(func):
+    """As ComfyUI's `wrap_attn`. The node reads `func`, `wrapper` and `preferred_attention` from the frame by name."""
+
+    def wrapper(q, k, v, *args, preferred_attention=None, **kwargs):
+        is_outermost, chosen, call = "_inside_attn_wrapper" not in kwargs, wrapper, func
+        kwargs["_inside_attn_wrapper"] = True
+        if is_outermost and (override := kwargs.get("transformer_options", {}).get("optimized_attention_override")):
+            chosen, call = override, partial(override, func)
+        elif is_outermost and preferred_attention is not None and preferred_attention.function is not None:
+            return preferred_attention.function(q, k, v, *args, **kwargs)
+        if isinstance(q, Container):
+            if getattr(chosen, "container_function", None) is not None:
+                return chosen.container_function(q, k, v, *args, **kwargs)
+            q, k, v = q.take(), k.take(), v.take()
+        return call(q, k, v, *args, **kwargs)
+
+    return wrapper
+
+
 class Patcher:
-    """A model whose class is named `kind`. Each of its two layers makes one call over `tokens`, and two with text."""
+    """A model whose class is named `kind`. Each of its two layers makes one call over `tokens`, and two with text.
+
+    Attributes:
+        attention: The function that the model calls.
+        preferred: For each layer, what the checkpoint selects for its self-attention.
+        hold: What the model does to Q, K and V before that call, such as putting each in a `Container`.
+    """
 
     def __init__(self, kind, tokens, batch=1, **keywords):
         blocks = ("blocks", "transformer_blocks", "visual_transformer_blocks")
         members = dict.fromkeys(blocks, range(2)) | dict.fromkeys(("double_blocks", "single_blocks"), range(1))
         self.network = type(kind, (), {**members, "patch_size": (1, 2, 2), "ref_conv": object()})()
         self.wrappers, self.options, self.keywords, self.layers = {}, {}, keywords, 2
+        self.attention, self.preferred, self.hold = dispatching(attention), [None, None], lambda tensor: tensor
         self.qkv = torch.randn(3, batch, tokens, HEADS, HEAD_DIM, generator=torch.Generator().manual_seed(0))
 
     def clone(self):
@@ -86,14 +124,12 @@ class Patcher:
         return _wrapped(steps, options, "outer_sample", guider)(x, x, None, sigmas, None, latent_shapes=[x.shape])
 
     def _forward(self, x, sigma, c_concat, context, control, options, **conditions):
-        override = options.get("optimized_attention_override")
-        attend = attention if override is None else partial(override, attention)
-        attend = partial(attend, heads=HEADS, transformer_options=options)
+        attend = partial(self.attention, heads=HEADS, transformer_options=options)
         q, k, v = self.qkv.transpose(2, 3) if self.keywords.get("skip_reshape") else self.qkv.flatten(3)
         video, text, outputs = self.qkv[0].flatten(2), self.qkv[1, :, :TEXT].flatten(2), []
-        for _ in range(self.layers):
+        for preferred in self.preferred[: self.layers]:
             attend(text, text, text)
-            outputs.append(attend(q, k, v, **self.keywords))
+            outputs.append(attend(*map(self.hold, (q, k, v)), preferred_attention=preferred, **self.keywords))
             attend(video, text, text)
         return outputs
 

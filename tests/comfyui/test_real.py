@@ -18,6 +18,7 @@ from tests.comfyui.tiny import CASES, FRAME, FRAMES, TEXT, latent, noise
 pytestmark = pytest.mark.skipif("COMFYUI_DIR" not in os.environ, reason="set COMFYUI_DIR to a ComfyUI folder")
 WAN = CASES["wan"]
 RADIAL = {"quality": "balanced", "pattern": "hunyuan", "backend": "reference"}
+SELECTING = {"selects_attention": True}
 ADAPTIVE = {"quality": "balanced", "density": 0.25, "warmup_density": 1.0, "backend": "reference"}
 
 
@@ -181,6 +182,23 @@ def test_another_attention_node_before_or_after_it_runs_the_other_calls(server):
     before = flow.add("SharperAttention", model=flow.model)
     for ours in (flow.ours(before), flow.add("SharperAttention", model=flow.ours(flow.model))):
         check(server, flow, flow.sample, ours, flow.masked(before))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["wan", "minimax-h3"])
+def test_the_attention_that_a_checkpoint_selects_runs_the_other_calls(server, name, is_compiled):
+    """The first step is dense, so its latents must be those of the checkpoint alone."""
+    plain, flow = Workflow(CASES[name]), Workflow(replace(CASES[name], config={**CASES[name].config, **SELECTING}))
+    wanted, unselected = (server.run(each, each.sample(each.model, end_at_step=1))[0] for each in (flow, plain))
+    if torch.equal(wanted, unselected):
+        pytest.skip("in this release of ComfyUI, that model's checkpoints select no attention")
+    ours = flow.ours(flow.model)
+    if is_compiled:
+        ours = flow.add("TorchCompileModel", model=ours, backend="cudagraphs")
+    actual, log = server.run(flow, flow.sample(ours, end_at_step=1))
+    assert (actual - wanted).norm() < 0.01 * (unselected - wanted).norm()
+    assert sparse_counts(log) == [(0, 2)]
+    assert sparse_counts(server.run(flow, flow.sample(ours))[1]) == [(2, 6)]
 
 
 def test_comfyuis_own_attention_node_after_it(server):

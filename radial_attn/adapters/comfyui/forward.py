@@ -1,7 +1,6 @@
 """`Forward`: ComfyUI's attention override for one pass through the model."""
 
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.adapters.comfyui import host
+from radial_attn.adapters.comfyui.dispatch import OVERRIDE, Attention, Container, Destination, destination, peek, take
 from radial_attn.adapters.comfyui.models import VideoModel
 from radial_attn.adapters.comfyui.padding import Padding
 from radial_attn.grid import TokenGrid
@@ -19,7 +19,10 @@ from radial_attn.runtime.route import CallRecord, Routes, attention_dtype
 from radial_attn.runtime.runtime import torch_attention
 from radial_attn.runtime.tally import FinishedCall
 
-Attention = Callable[..., Tensor]
+Inputs = tuple[Tensor, Tensor, Tensor] | tuple[Container, Container, Container]
+_GUESSED = (
+    "went to ComfyUI's global attention, because this release hides which one the model chose; update Radial Attention"
+)
 _WEIGHTED = (
     "ran dense because the model weights or masks its attention, as it does for a guide with a mask or with a "
     "strength other than 1"
@@ -46,20 +49,29 @@ class Forward:
     @torch.compiler.disable
     def __call__(self, func: Attention, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """`func` is ComfyUI's own attention. The other arguments are those that the model gave to it."""
-        dense = func if self._previous is None else partial(self._previous, func)
-        stock = partial(dense, q, k, v, *args, **kwargs)
-        if min(q.shape[-2], k.shape[-2]) < self._video.tokens:
-            return stock()
-        with host.own_allocations():
-            out = self._sparse(dense, q, k, v, *args, **kwargs)
-        return stock() if out is None else out
+        return self._attend(func, (q, k, v), args, kwargs)
+
+    @torch.compiler.disable
+    def container_function(self, q: Container, k: Container, v: Container, *args: Any, **kwargs: Any) -> Tensor:
+        """ComfyUI calls this when the model gives up its tensors, so that the attention can free them early."""
+        return self._attend(None, (q, k, v), args, kwargs)
+
+    def _attend(self, func: Attention | None, held: Inputs, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        is_only_override = (kwargs.get("transformer_options") or {}).get(OVERRIDE) is self
+        dense, out = destination(func, self._previous, is_only_override), None
+        if min(peek(tensor).shape[-2] for tensor in held[:2]) >= self._video.tokens:
+            with host.own_allocations():
+                out = self._sparse(dense, held, *args, **kwargs)
+        if out is not None:
+            return out
+        if dense.is_guess:
+            self.reasons[_GUESSED] += 1
+        return dense.attend(*held, *args, **kwargs)
 
     def _sparse(
         self,
-        dense: Attention,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        dense: Destination,
+        held: Inputs,
         heads: int,
         mask: Tensor | None = None,
         attn_precision: torch.dtype | None = None,
@@ -68,14 +80,15 @@ class Forward:
         scale: float | None = None,
         **others: Any,
     ) -> Tensor | None:
-        """The output, or None for a call that the host is to run."""
+        """The output, or None for a call that the host is to run. Only then do containers keep their tensors."""
+        q, k, v = map(peek, held)
         head_dim, dtype = q.shape[-1] // (1 if skip_reshape else heads), attention_dtype(v.dtype, v.device)
         q, k, v = (t.transpose(1, 2) if skip_reshape else t.unflatten(2, (-1, head_dim)) for t in (q, k, v))
         grid = self._model.grid(self._video, k.shape[1])
         padding = None if mask is None else self._padding_of(mask, grid)
         grid = grid if padding is None else padding.grid
         runtime, layer = self._runtime, len(self.calls)
-        own = HostAttention("ComfyUI's own attention", q.shape[2], partial(_tokens_first, dense, others))
+        own = HostAttention(dense.name, q.shape[2], partial(_tokens_first, dense.attend, others))
         routes = runtime.routes(grid, q.device, dtype, head_dim, needs_gradients(q, k, v), padding is not None, own)
         route, record = runtime.start_call(routes, str(layer), layer, prefers_stock=True)
         if q.shape[1] != k.shape[1] or (mask is not None and padding is None):
@@ -86,10 +99,13 @@ class Forward:
         self.calls.append((routes, FinishedCall(str(layer), route, record, 4 * q.numel() * k.shape[1])))
         if route.selector is None:
             return None
+        for tensor in held:
+            take(tensor)
         q, k, v = (t.to(dtype) if padding is None else t.to(dtype)[:, padding.order] for t in (q, k, v))
         lengths = None if padding is None else padding.lengths(q)
         scale = check_call(q, k, v, lengths, scale)
         out = route.attend(record, q, k, v, lengths, scale, partial(torch_attention, lengths, scale))
+        del q, k, v  # before the output is copied
         out = out if padding is None else padding.restore(out)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 

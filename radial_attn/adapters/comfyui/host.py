@@ -15,6 +15,13 @@ def show(text: str) -> None:
         PromptServer.instance.send_progress_text(text, running.node_id, PromptServer.instance.client_id)
 
 
+def global_attention() -> Any:
+    """The attention that ComfyUI's command line and the GPU select."""
+    from comfy.ldm.modules.attention import optimized_attention
+
+    return optimized_attention
+
+
 def own_allocations() -> AbstractContextManager[Any]:
     """Newer releases record a forward's allocations and reuse them. A layout's plan must outlive the forward."""
     from comfy import model_prefetch

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from radial_attn.adapters.comfyui.dispatch import OVERRIDE
 from radial_attn.adapters.comfyui.forward import Forward
 from radial_attn.adapters.comfyui.models import Conditions, model_of
 from radial_attn.adapters.comfyui.schedule import PLACES, Schedule
 from radial_attn.runtime import Report, Runtime
 from radial_attn.runtime.route import STOCK_BACKEND
 
-_OVERRIDE = "optimized_attention_override"
 _MISSED = (
     "never reached this node. A cache or skip-layer guidance left them out, or another node replaces the model's "
     "attention; in that case remove one of the two"
@@ -82,8 +82,8 @@ class Run:
             device.declined += layers
             return executor(x, sigma, c_concat, context, control, options, **conditions)
         device.runtime.set_step(self._schedule.place(float(sigma.max())), PLACES)
-        forward = Forward(device.runtime, model, video, options.get(_OVERRIDE))
-        out = executor(x, sigma, c_concat, context, control, {**options, _OVERRIDE: forward}, **conditions)
+        forward = Forward(device.runtime, model, video, options.get(OVERRIDE))
+        out = executor(x, sigma, c_concat, context, control, {**options, OVERRIDE: forward}, **conditions)
         for routes, group in groupby(forward.calls, key=lambda entry: entry[0]):
             device.runtime.finish_calls(routes, [call for _, call in group])
         device.reasons += forward.reasons

@@ -45,6 +45,7 @@ def _replacer(name: str, pattern: str, model_name: str) -> Callable[..., Handle]
             decay_factor=decay_factor,
             pattern=pattern,
             backend="sage" if use_sage_attention else "auto",
+            quantize_dense=bool(use_sage_attention),
         )
 
     replace.__name__ = replace.__qualname__ = name

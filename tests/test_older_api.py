@@ -253,7 +253,7 @@ def test_replacing_refuses_another_model():
 
 def test_replacing_with_sage_asks_for_that_backend():
     handle = compat.replace_wan_attention(tiny.wan_transformer(), 64, 64, 5, use_sage_attention=True)
-    assert handle.report().settings.backend == "sage"
+    assert (handle.report().settings.backend, handle.report().settings.quantize_dense) == ("sage", True)
 
 
 @pytest.mark.gpu

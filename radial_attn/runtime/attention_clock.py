@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 def timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, tuple[Span, ...]]:
     """The call's result and its span. There is none inside a compiled graph or a CUDA graph, which hold no clock."""
-    if torch.compiler.is_compiling() or not _has_clock(device):
+    if torch.compiler.is_dynamo_compiling() or not _has_clock(device):
         return call(), ()
     start = _now(device)
     out = call()

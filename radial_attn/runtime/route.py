@@ -162,7 +162,7 @@ class Routes:
         no_gain: Why `auto` runs every layer dense, if it does.
         stock: The host's own dense attention.
         dense: The fastest way to run a dense layer.
-        is_quantized: Whether that way is the backend's own 8-bit attention, which the user has asked for by name.
+        is_quantized: Whether that way is the backend's own 8-bit attention, as `quantize_dense` asks.
         warmup: The way to run the warm-up at its own density, if it has one that gains anything.
     """
 
@@ -218,7 +218,7 @@ class Routes:
                 first_probe = measured and replace(measured, layout=first.layout)
                 warmup = replace(sparse, selector=first, backend=early.name, probe=first_probe)
         dense = stock
-        for_dense = backend if backend.exact or settings.quality is None else choose_backend("auto", problem)
+        for_dense = backend if backend.exact or settings.quantize_dense else choose_backend("auto", problem)
         if not gradients and (dense_backend := _dense_backend(for_dense, problem, is_padded)):
             full = BlockLayout.full(grid.query_tokens, kv_tokens=grid.tokens)
             dense = replace(stock, selector=FixedSelector(full), backend=dense_backend.name)

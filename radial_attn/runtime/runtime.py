@@ -1,10 +1,11 @@
 """`Runtime`: the schedule, the mask and the report, around the attention calls of any host."""
 
 import os
+import threading
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -27,17 +28,19 @@ from radial_attn.ops.attention import check_call
 from radial_attn.runtime.race import HostAttention, raced
 from radial_attn.runtime.report import Report
 from radial_attn.runtime.route import CallRecord, DenseAttention, Route, Routes, attention_dtype
+from radial_attn.runtime.run import Run, Runs
 from radial_attn.runtime.settings import Settings
 from radial_attn.runtime.tally import FinishedCall, Tally
 
 Step = TypeVar("Step")
 _SIZES_KEPT = 4
-_MOST_UNCOUNTED = 256  # calls that wait to be counted, so that reading their recall seldom makes the host wait
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 
 
 class Runtime:
     """Radial attention for a model that calls it in place of its own self-attention. It needs torch alone.
+
+    Several threads may use one runtime at once. Each has its own step and its own report.
 
     Args:
         preset: The name of a preset, whose values the settings default to. With None they are cautious ones.
@@ -57,8 +60,6 @@ class Runtime:
         1
     """
 
-    step: int | None
-
     def __init__(self, preset: str | None = None, **settings: Any) -> None:
         if unknown := settings.keys() - {field.name for field in fields(Settings)} | settings.keys() & {"compile"}:
             raise InputError(
@@ -73,37 +74,59 @@ class Runtime:
         self.calibration = calibration or (Calibration.load(settings.calibration) if settings.calibration else None)
         self._mask = settings.mask if self.calibration is None else RadialMask(self.calibration)
         self._routes: dict[Hashable, Routes] = {}
+        self._routes_lock = threading.Lock()
         self._latest: Routes | None = None
-        self.begin_run(0)
-        self.end_run()
+        self._runs = Runs(partial(Tally, model, settings))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy keeps the settings and the step, and starts a report of its own."""
-        kept = {name: getattr(self, name) for name in ("model", "calibration", "step", "total")}
-        return {"version": _STATE_VERSION, "settings": vars(self.settings), **kept}
+        """A copy keeps the settings and any step that was given, and starts a report of its own."""
+        run = self._runs.reported()
+        kept = {"model": self.model, "calibration": self.calibration, "total": run.total}
+        step = run.step if run.has_given_step else None
+        return {"version": _STATE_VERSION, "settings": vars(self.settings), "step": step, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise InputError("this pickle is from a later release; upgrade radial-attn")
         self._set_up(state["model"], Settings(**state["settings"]), state["calibration"])
-        self.step, self.total = state["step"], state["total"]
+        if state["step"] is not None:
+            self._runs.lend(self._runs.begin(state["step"], state["total"]))
+
+    @property
+    def step(self) -> int | None:
+        """This thread's step, from 0, or None if it is unknown."""
+        return self._runs.reported().step
+
+    @property
+    def total(self) -> int:
+        """The number of steps in this thread's run, or 0 if it is unknown."""
+        return self._runs.reported().total
 
     def set_step(self, i: int, total: int) -> None:
         """Say that the coming calls belong to step `i`, from 0, of `total`. Going back to 0 starts a new report."""
         i, total = whole_number("the step", i, minimum=0), whole_number("total", total)
         if i >= total:
             raise InputError(f"steps count from 0, so the step must be below the total of {total}, not {i}")
-        self._count_waiting()
-        if self.driver is None and (self.step is None or i == 0 < self.step):
-            self.begin_run(total)
-        self.step, self.total = i, total
+        run = self._runs.own()
+        if run is None or not (run.is_driven or (run.has_given_step and (i > 0 or run.step == 0))):
+            self._runs.lend(run := self._runs.begin())
+        self._runs.resume(run)
+        run.go_to(i, total)
 
     def steps(self, timesteps: Collection[Step]) -> Iterator[Step]:
-        """Yield each of `timesteps`, after `set_step` for it. It fits where a host wraps its loop in a progress bar."""
-        self.end_run()
-        for i, timestep in enumerate(timesteps):
-            self.set_step(i, len(timesteps))
-            yield timestep
+        """Yield each of `timesteps` as a step of a new run. It fits where a host wraps its loop in a progress bar.
+
+        When the loop ends, by running out, by `break` or by an exception, the step is unknown again.
+        """
+        total = len(timesteps)
+        self._runs.lend(run := self._runs.begin(0, total))
+        try:
+            for i, timestep in enumerate(timesteps):
+                self._runs.resume(run)
+                run.go_to(i, total)
+                yield timestep
+        finally:
+            run.end()
 
     @torch.compiler.disable
     def attention(
@@ -151,15 +174,18 @@ class Runtime:
         if grid.causal is not None:
             dense = partial(_chunk_by_chunk, dense, grid.causal)
         out = route.attend(record, q, k, v, kv_lengths, factor, dense)
-        self._waiting.append((routes, FinishedCall(str(depth), route, record, 4 * q.numel() * grid.tokens)))
-        if len(self._waiting) >= _MOST_UNCOUNTED:
-            self._count_waiting()
+        self.run.add_call(routes, FinishedCall(str(depth), route, record, 4 * q.numel() * grid.tokens))
         return out
 
     def report(self) -> Report:
-        """What has run since the latest run began."""
-        self._count_waiting()
-        return self._tally.report()
+        """What has run in the latest run. A thread that has made runs gets its own latest one."""
+        run = self._runs.reported()
+        run.count_waiting()
+        report = run.tally.report()
+        if run.step and not run.total and not report.sparse_calls and not report.notes:
+            # Such a run has no known end, so no call could tell that the warm-up would outlast it.
+            return replace(report, notes=("no step has run sparse so far; if the run is over, lower dense_steps",))
+        return report
 
     @property
     def layout(self) -> BlockLayout | None:
@@ -167,7 +193,8 @@ class Runtime:
 
         Under `min_recall`, its heads are the masks among which the model's heads choose.
         """
-        return None if self._latest is None else self._latest.selector.layout
+        routes = self._runs.reported().routes or self._latest
+        return None if routes is None else routes.selector.layout
 
     def save_calibration(self, path: str | os.PathLike[str]) -> None:
         """Save what `min_recall` measured in the latest run, for `calibration=path` with any budget."""
@@ -177,31 +204,54 @@ class Runtime:
 
     def measured_calibration(self) -> Calibration:
         """What `save_calibration` saves."""
-        self._count_waiting()
-        meter = self._tally.meter
-        if meter is None or (calibration := meter.calibration(self.total)) is None:
+        run = self._runs.reported()
+        run.count_waiting()
+        meter = run.tally.meter
+        if meter is None or (calibration := meter.calibration(run.total)) is None:
             raise InputError(
                 "nothing was measured, so there is no calibration; run the model with min_recall first, "
                 "at a size where report() shows sparse calls"
             )
         return calibration
 
-    def begin_run(self, total: int, driver: object = None) -> None:
-        """Start a new report, at step 0. While a `driver` sets the step, `set_step` starts no other."""
-        self.step = 0
-        self.total, self.driver, self._tally = total, driver, Tally(self.model, self.settings)
-        self._waiting: list[tuple[Routes, FinishedCall]] = []
+    @property
+    def run(self) -> Run:
+        """The run in which this thread's calls count."""
+        return self._runs.current()
 
-    def advance(self, step: int) -> None:
-        """Go on to `step`. The step that has ended counts, even if no call came in it."""
-        self._count_waiting()
-        self._tally.add_step(self.step)
-        self.step = step
+    def begin_run(self, total: int, driver: object = None) -> Run:
+        """Start a new report at step 0, for this thread. `set_step` starts no other until that run has ended.
 
-    def end_run(self) -> None:
-        """Forget the step. The report stays until the next run begins."""
-        self._count_waiting()
-        self.step = self.driver = None
+        With a `driver`, which sets the step from whichever thread it is on, it is the run of every thread.
+        """
+        run = self._runs.begin(0, total)
+        run.is_driven = True
+        if driver is not None:
+            self._runs.share(run)
+        return run
+
+    def resume(self, run: Run) -> None:
+        """Count this thread's calls in `run` again."""
+        self._runs.resume(run)
+
+    def follow_timestep(self, timestep: float | None, pure_noise: float) -> None:
+        """Unless the step has been given, take it from a timestep that falls from `pure_noise` to 0.
+
+        A lower timestep is the next step, and a higher one starts a new run. With None the step is unknown.
+        """
+        run = self.run
+        if run.has_given_step:
+            return
+        if timestep is None:
+            if run.timestep is not None:
+                run.end()
+            return
+        if run.timestep is None or timestep > run.timestep:
+            run = self._runs.begin(0)
+            run.pure_noise = pure_noise
+        elif timestep < run.timestep:
+            run.go_to((run.step or 0) + 1, 0)
+        run.timestep = timestep
 
     def routes(
         self,
@@ -219,12 +269,14 @@ class Runtime:
         """
         problem = Problem(device, dtype, head_dim).needing(Feature.GRADIENTS, gradients)
         key = grid, grid.columns, problem, is_padded, host
-        if (routes := self._routes.pop(key, None)) is None:
-            routes = Routes.choose(grid, problem, is_padded, self._mask, self.settings)
-            if host is not None and self.settings.backend == "auto" and not (gradients or self.settings.always_dense):
-                routes = raced(routes, problem, host)
-        self._routes = {**dict(list(self._routes.items())[1 - _SIZES_KEPT :]), key: routes}
-        self._latest = routes
+        with self._routes_lock:
+            if (routes := self._routes.pop(key, None)) is None:
+                routes = Routes.choose(grid, problem, is_padded, self._mask, self.settings)
+                is_raced = self.settings.backend == "auto" and not (gradients or self.settings.always_dense)
+                if host is not None and is_raced:
+                    routes = raced(routes, problem, host)
+            self._routes = {**dict(list(self._routes.items())[1 - _SIZES_KEPT :]), key: routes}
+        self._latest = self.run.routes = routes
         if routes.no_gain and not self.settings.always_dense:
             self.warn(f"attention ran dense because {routes.no_gain}. Name a backend to run sparse all the same")
             is_adaptive = isinstance(routes.selector, AdaptiveSelector)
@@ -236,43 +288,55 @@ class Runtime:
         self, routes: Routes, layer: str, depth: int, prefers_stock: bool = False
     ) -> tuple[Route, CallRecord]:
         """The route of a layer at this step. `prefers_stock` says that the user has chosen the host's dense kernel."""
-        route = None if routes.no_gain else self._route_of_step(routes)
+        run = self.run
+        route = None if routes.no_gain else self._route_of_step(routes, run)
         if route is None or route.selector is None or depth < (self.settings.dense_layers or 0):
             return routes.stock if prefers_stock and not routes.is_quantized else routes.dense, CallRecord()
-        choice = route.selector.planned_choice(layer, self.step, self.total)
+        choice = route.selector.planned_choice(layer, run.step if run.total else None, run.total)
         return route, CallRecord(None if choice is None else upload(choice, routes.device))
 
     def finish_calls(self, routes: Routes, calls: Sequence[FinishedCall], bypassed_flops: Sequence[int] = ()) -> None:
         """Count the calls of one forward. If they measured recall, the host waits for it once."""
-        self._tally.add(routes, calls, bypassed_flops, self.step, self.total)
+        run = self.run
+        run.tally.add(routes, calls, bypassed_flops, run.step, run.total)
 
     def warn(self, note: str) -> None:
         """Put a note in the report and raise it as a warning, once in a run."""
-        self._tally.warn(note)
+        self.run.tally.warn(note)
 
-    def _count_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for routes, group in groupby(waiting, key=lambda entry: entry[0]):
-            self.finish_calls(routes, [call for _, call in group])
-
-    def _route_of_step(self, routes: Routes) -> Route | None:
+    def _route_of_step(self, routes: Routes, run: Run) -> Route | None:
         """None if the step is dense."""
         settings = self.settings
         if settings.always_dense:
             return None
-        if self.step is None:
+        if run.step is None:
             if settings.dense_steps or settings.dense_last_steps:
                 self.warn(
                     "the denoising step is unknown, so no step is kept dense; call set_step(i, total) in your own "
-                    "loop, apply the patch to the pipeline that runs, or pass dense_steps=0"
+                    "loop, or pass dense_steps=0, as training should"
                 )
             return routes.sparse
-        if routes.warmup is not None and self.step in settings.warmup_steps(self.total):
+        if not run.total:
+            return self._route_of_timestep(routes, run.step, (run.timestep or 0) / run.pure_noise)
+        if routes.warmup is not None and run.step in settings.warmup_steps(run.total):
             return routes.warmup
-        sparse = settings.sparse_steps(self.total)
+        sparse = settings.sparse_steps(run.total)
         if not sparse:
-            self.warn(f"dense_steps and dense_last_steps cover all {self.total} steps; lower them to gain any speed")
-        return routes.sparse if self.step in sparse else None
+            self.warn(f"dense_steps and dense_last_steps cover all {run.total} steps; lower them to gain any speed")
+        return routes.sparse if run.step in sparse else None
+
+    def _route_of_timestep(self, routes: Routes, step: int, noise: float) -> Route | None:
+        """For a run of unknown length, in which a fraction is one of the way from a `noise` of 1 to 0."""
+        first, last, noise = self.settings.dense_steps or 0, self.settings.dense_last_steps or 0, min(noise, 1)
+        if last and isinstance(last, int):
+            self.warn(
+                f"dense_last_steps={last} is not applied, because a timestep does not tell how many steps are left; "
+                "give it as a fraction, or call set_step(i, total) in your loop"
+            )
+        elif last and round(noise, 6) <= last:
+            return None
+        is_warming_up = step < first if isinstance(first, int) else first == 1 or round(1 - noise, 6) < first
+        return routes.warmup if is_warming_up else routes.sparse
 
 
 def _chunk_by_chunk(dense: DenseAttention, causal: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

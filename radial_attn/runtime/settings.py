@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from radial_attn.backends import check_backend
+from radial_attn.backends import BACKENDS, check_backend
 from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
 from radial_attn.layout.block_layout import BlockLayout
@@ -39,6 +39,7 @@ class Settings:
     calibration: str | os.PathLike[str] | None = None
     warmup_density: float | None = None
     quality: str | None = None
+    quantize_dense: bool = False
 
     def __post_init__(self) -> None:
         if self.quality is not None:
@@ -57,8 +58,13 @@ class Settings:
             if name not in self.mask.takes and getattr(self, name) is not None:
                 raise InputError(f"{name} does not apply to the pattern {self.pattern!r}; leave it out")
         check_backend(self.backend)
-        for name in ("compile", "far_field", "measure"):
+        for name in ("compile", "far_field", "measure", "quantize_dense"):
             true_or_false(name, getattr(self, name))
+        if self.quantize_dense and (self.backend == "auto" or BACKENDS[self.backend].exact):
+            raise InputError(
+                f"quantize_dense runs dense calls on an 8-bit backend, and {self.backend!r} is not one; "
+                "name int8 or sage as the backend, or leave it out"
+            )
         if self.far_field:
             check_backend(self.backend, Feature.FAR_FIELD)
         # Plain Python values, whatever was passed.
@@ -157,11 +163,13 @@ class Settings:
         return range(min(_whole_steps(self.dense_steps, total), total - _whole_steps(self.dense_last_steps, total)))
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, in the types that JSON has."""
-        pattern = self.pattern
+        """The fields, in the types that JSON has. `quantize_dense` is there only if it is set."""
+        pattern, record = self.pattern, dict(vars(self))
+        if not self.quantize_dense:  # a batch's file names come from this record
+            record.pop("quantize_dense", None)
         if isinstance(pattern, BlockLayout | Mask):
-            return {**vars(self), "pattern": repr(pattern)}
-        return {**vars(self), "pattern": asdict(pattern) if isinstance(pattern, RadialPattern) else pattern}
+            return {**record, "pattern": repr(pattern)}
+        return {**record, "pattern": asdict(pattern) if isinstance(pattern, RadialPattern) else pattern}
 
 
 def _whole_steps(steps: int | float | None, total: int) -> int:

@@ -78,9 +78,10 @@ class Tally:
         selector, report = routes.selector, self._report
         unread = iter(read_recalls([recall for call in calls for recall in call.record.recalls], selector))
         sparse: list[tuple[FinishedCall, float]] = []
+        place = step if total else None  # a step has no place in a run of unknown length
         for call in calls:
             self._clock.add(call.record.spans)
-            planned = selector.planned_choice(call.layer, step, total) if call.route.is_sparse else None
+            planned = selector.planned_choice(call.layer, place, total) if call.route.is_sparse else None
             density = self._measured(routes, call, [next(unread) for _ in call.record.recalls], planned, step)
             sparse += [(call, density)] if call.route.is_sparse else []
         self._add_errors(calls)

@@ -30,6 +30,7 @@ from tests.adapters.oracle import (
     layout,
     masked,
 )
+from tests.runtime.test_levels import Quantizing
 
 PRESET = {"backend": "reference", "block_size": 64}
 TINY_CLIP = {"height": 32, "width": 32, "num_frames": 9}
@@ -89,22 +90,25 @@ def test_dense_steps_are_stock_bit_for_bit(build):
 
 
 @pytest.mark.parametrize(
-    ("exact", "diffusers_backend", "gradients", "runs_on"),
+    ("settings", "diffusers_backend", "gradients", "runs_on"),
     [
-        (True, None, False, "reference"),
-        (True, "_native_math", False, "stock"),
-        (False, "_native_math", False, "reference"),
-        (True, None, True, "stock"),
+        ({"backend": "reference"}, None, False, "reference"),
+        ({"backend": "reference"}, "_native_math", False, "stock"),
+        ({"backend": "reference"}, None, True, "stock"),
+        ({"backend": "quantizing"}, None, False, "reference"),
+        ({"backend": "quantizing"}, "_native_math", False, "stock"),
+        ({"backend": "quantizing", "quantize_dense": True}, None, False, "quantizing"),
+        ({"backend": "quantizing", "quantize_dense": True}, "_native_math", False, "quantizing"),
     ],
 )
-def test_a_backend_that_runs_dense_steps(monkeypatch, exact, diffusers_backend, gradients, runs_on):
+def test_a_backend_that_runs_dense_steps(monkeypatch, settings, diffusers_backend, gradients, runs_on):
     monkeypatch.setattr(type(BACKENDS["reference"]), "runs_dense_steps", True)
-    monkeypatch.setattr(type(BACKENDS["reference"]), "exact", exact)
+    monkeypatch.setitem(BACKENDS, "quantizing", Quantizing())
     model = tiny.hunyuan_transformer()
     want = forward(model, text=(3, 20))
     monkeypatch.setattr(model.transformer_blocks[0].attn.processor, "_attention_backend", diffusers_backend)
     monkeypatch.setattr(model.single_transformer_blocks[0].attn.processor, "_attention_backend", diffusers_backend)
-    handle = radial_attn.apply(model, dense_steps=1.0, **PRESET)
+    handle = radial_attn.apply(model, dense_steps=1.0, block_size=64, **settings)
     with torch.set_grad_enabled(gradients), FlopCounterMode(display=False) as counter:
         got = model(**inputs_for(model, text=(3, 20))).sample.detach()
     assert_same(got, want)
@@ -116,8 +120,6 @@ def test_a_hand_written_loop_sets_the_step():
     model = tiny.wan_transformer()
     dense, sparse = forward(model), expected(model)
     handle = radial_attn.apply(model, **{**SPARSE, "dense_steps": 0.5})
-    with pytest.warns(UserWarning, match="set_step"):
-        assert_same(forward(model), sparse)
     for _ in range(2):
         for step, want in enumerate([dense, sparse]):
             handle.set_step(step, 2)

@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import radial_attn
-from radial_attn import InputError
 from tests import tiny
 from tests.adapters.oracle import (
     SPARSE,
@@ -248,20 +247,6 @@ def test_two_threads_with_a_pipeline_each():
     with ThreadPoolExecutor(2) as pool:
         for got, want in zip(pool.map(work, pipes.values()), wanted, strict=True):
             assert_same(got, want)
-
-
-def test_two_threads_in_one_transformer_are_refused():
-    model = tiny.wan_transformer()
-    radial_attn.apply(model, **SPARSE)
-
-    def intrude(*_):
-        hook.remove()
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(forward, model, frames=2).result()
-
-    hook = model.blocks[1].register_forward_hook(intrude)
-    with pytest.raises(InputError, match="two threads"):
-        forward(model)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])

@@ -53,7 +53,12 @@ def test_a_backend_in_dense_and_sparse_steps(backend, name):
         assert_nearer(forward(model, text=(3, 20)), want, other)
     report = handle.report()
     assert (report.backend, report.sparse_calls, report.dense_calls) == (backend, 2, 2)
-    if BACKENDS[backend].runs_dense_steps:
+    if not BACKENDS[backend].exact:
+        assert report.dense_backend == "stock" or BACKENDS[report.dense_backend].exact
+        handle = radial_attn.apply(model, backend=backend, dense_steps=1.0, quantize_dense=True)
+        assert_nearer(forward(model, text=(3, 20)), dense, sparse)
+        assert handle.report().dense_backend == backend
+    elif BACKENDS[backend].runs_dense_steps:
         assert report.dense_backend == backend
     else:
         assert (report.dense_backend == "stock") == (name == "wan" or backend == "reference")

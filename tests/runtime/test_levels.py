@@ -86,6 +86,22 @@ def test_the_warm_up_is_not_quantized(monkeypatch, quality):
     assert backends == ["reference" if quality == "fast" else "stock", "quantizing"]
 
 
+@pytest.mark.parametrize(("quantize_dense", "dense"), [(False, "stock"), (True, "quantizing")])
+def test_dense_steps_and_layers_are_quantized_only_on_request(monkeypatch, quantize_dense, dense):
+    monkeypatch.setitem(BACKENDS, "quantizing", Quantizing())
+    runtime = Runtime(backend="quantizing", dense_steps=1, dense_last_steps=1, quantize_dense=quantize_dense)
+    routes = runtime.routes(TokenGrid(16, 256), torch.device("cpu"), torch.float32, 16, False, False)
+    backends = [[runtime.start_call(routes, "", depth)[0].backend for depth in (0, 1)] for _ in runtime.steps("abc")]
+    assert backends == [[dense, dense], [dense, "quantizing"], [dense, dense]]
+    assert ("quantize_dense" in runtime.report().to_dict()["settings"]) == quantize_dense
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_quantize_dense_needs_an_8_bit_backend(backend):
+    with pytest.raises(InputError, match="name int8 or sage"):
+        Runtime(backend=backend, quantize_dense=True)
+
+
 def test_apply_takes_it():
     pipe = tiny.wan()
     with radial_attn.apply(pipe, quality="fast", density=0.25, backend="reference") as handle:

@@ -5,6 +5,9 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -210,6 +213,68 @@ def test_steps_sets_each_step_and_starts_a_new_report():
             assert timestep == timesteps[i]
             runtime.attention(q, q, q, layer=0, grid=TokenGrid(8, 128))
         assert (runtime.report().sparse_calls, runtime.report().calls) == counts
+
+
+def attend(runtime):
+    q = torch.ones(1, 4 * 128, 1, 16)
+    runtime.attention(q, q, q, layer=0, grid=TokenGrid(4, 128))
+
+
+def counts(runtime):
+    report = runtime.report()
+    return report.steps, report.dense_calls, report.sparse_calls
+
+
+@pytest.mark.parametrize(("ending", "steps"), [("running out", 4), ("break", 2), ("exception", 2)])
+def test_after_the_loop_of_steps_the_step_is_unknown_again(ending, steps):
+    runtime = Runtime(**{**SPARSE, "dense_steps": 1})
+    with suppress(KeyboardInterrupt):
+        for step in runtime.steps(range(4)):
+            attend(runtime)
+            if step == 1 and ending == "break":
+                break
+            if step == 1 and ending == "exception":
+                raise KeyboardInterrupt
+    assert counts(runtime) == (steps, 1, steps - 1)
+    with pytest.warns(UserWarning, match="step is unknown"):
+        attend(runtime)
+    attend(runtime)
+    assert counts(runtime) == (0, 0, 2)
+
+
+def test_an_abandoned_loop_of_steps_does_not_end_a_later_one():
+    runtime = Runtime(**{**SPARSE, "dense_steps": 1})
+    next(abandoned := runtime.steps(range(4)))
+    for _ in runtime.steps(range(2)):
+        abandoned.close()
+        attend(runtime)
+    assert counts(runtime) == (2, 1, 1)
+
+
+def test_two_threads_have_their_own_steps_and_reports():
+    runtime, meeting = Runtime(**{**SPARSE, "dense_steps": 0.5}), threading.Barrier(2, timeout=60)
+
+    def work(total):
+        for step in runtime.steps(range(total)):
+            if step < 2:
+                meeting.wait()
+            attend(runtime)
+        meeting.wait()
+        return counts(runtime)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (2, 6))) == [(2, 1, 1), (6, 3, 3)]
+
+
+def test_a_loop_may_hand_its_calls_to_another_thread_and_the_main_thread_reads_a_later_report():
+    runtime = Runtime(**{**SPARSE, "dense_steps": 1})
+    with ThreadPoolExecutor(1) as pool:
+        for step in range(3):
+            runtime.set_step(step, 3)
+            pool.submit(attend, runtime).result()
+        assert counts(runtime) == (3, 1, 2)
+        pool.submit(lambda: [attend(runtime) for _ in runtime.steps(range(2))]).result()
+    assert counts(runtime) == (2, 1, 1)
 
 
 @pytest.mark.filterwarnings("ignore:radial_attn")

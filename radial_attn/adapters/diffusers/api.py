@@ -3,17 +3,18 @@
 import os
 import weakref
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from radial_attn.adapters.diffusers.hooks import PATCHING
 from radial_attn.adapters.diffusers.installer import Installer
-from radial_attn.adapters.diffusers.internals import progress_bar_owners
 from radial_attn.adapters.diffusers.model_tree import experts_of
 from radial_attn.adapters.diffusers.patch import Patch, patch_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.progress import ProgressWatcher
+from radial_attn.adapters.diffusers.progress import ProgressWatcher, patch_for
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.adapters.diffusers.tokenizer import warn_if_spaces_are_lost
 from radial_attn.errors import InputError
@@ -43,7 +44,7 @@ class Handle:
         return self._runtime.layout
 
     def report(self) -> Report:
-        """What has run since the latest pipeline call, or hand-written loop, began."""
+        """What has run in the latest pipeline call, or hand-written loop. A thread that has made one gets its own."""
         return self._runtime.report()
 
     def save_calibration(self, path: str | os.PathLike[str]) -> None:
@@ -57,18 +58,24 @@ class Handle:
     def set_step(self, i: int, total: int) -> None:
         """Say that the coming forwards belong to step `i`, from 0, of `total`. Pipelines need no such call.
 
+        It holds for the calling thread. Without it, a bare transformer's warm-up follows the timestep.
+
         Raises:
             InputError: `i` is not a whole number below `total`.
         """
         self._runtime.set_step(i, total)
 
     def remove(self) -> None:
-        """Undo all that `apply` and `parallelize` did. It does nothing a second time, or after a later `apply`."""
-        for patch in [patch for runtime in self._runtimes for patch in runtime.patches]:
-            patch.remove()
-            self._pipes.update(patch.pipes)
-        for pipe in self._pipes:
-            ProgressWatcher.uninstall(pipe)
+        """Undo all that `apply` and `parallelize` did. It does nothing a second time, or after a later `apply`.
+
+        Another pipeline that shares the transformer keeps its own patch.
+        """
+        with PATCHING:
+            for patch in [patch for runtime in self._runtimes for patch in runtime.patches]:
+                self._pipes.update((*patch.pipes, *patch.hooks.watched))
+                patch.remove()
+            for pipe in self._pipes:
+                ProgressWatcher.uninstall(pipe, self._runtimes)
 
     def __enter__(self) -> "Handle":
         return self
@@ -95,12 +102,14 @@ def apply(
     measure: bool = False,
     min_recall: float | None = None,
     calibration: str | os.PathLike[str] | None = None,
+    quantize_dense: bool = False,
     family: Family | None = None,
     preset: str | None = None,
 ) -> Handle:
     """Make a diffusers video model's self-attention radial, in place. A second call replaces the first.
 
-    Settings left at None take the model's preset. The size of the video is read from each forward.
+    Settings left at None take the model's preset. The size of the video is read from each forward. Pipelines that
+    share a transformer each have their own settings and report, and may run at once on threads.
 
     Args:
         pipe: A pipeline, or a bare transformer.
@@ -124,6 +133,7 @@ def apply(
             share of attention's weight that the mask keeps.
         min_recall: In place of `decay_factor`, give each head in each call the sparsest mask with this recall.
         calibration: A file from `Handle.save_calibration`, which `min_recall` follows in place of measuring.
+        quantize_dense: With the backend `"int8"` or `"sage"`, run the dense steps and layers in 8 bits too.
         family: Describes a transformer that is not built in. Adaptive attention can often do without one.
         preset: The name of the preset whose settings to take, in place of the one that the model's config suggests.
 
@@ -154,12 +164,11 @@ def apply(
     name, defaults = (found.name, found.settings) if found else (name, CAUTIOUS)
     runtime = PipelineRuntime(name, settings.filled_from(defaults))
     installer = Installer(runtime, family)
-    patches = installer.install(pipe, experts)
+    with PATCHING:
+        patches = installer.install(pipe, experts)
+        if is_pipeline:
+            ProgressWatcher.install(pipe, installer)
     warn_if_spaces_are_lost(pipe)
-    if is_pipeline and progress_bar_owners(pipe):
-        for patch in patches:
-            patch.pipes.add(pipe)
-        ProgressWatcher.install(pipe, installer)
     return Handle(patches)
 
 
@@ -186,16 +195,17 @@ def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle
         >>> parallelize(pipe)  # in a script that `torchrun --nproc-per-node 4` starts  # doctest: +SKIP
     """
     transformers = list(_experts(pipe).values())
+    serving = patch_of if isinstance(pipe, nn.Module) else partial(patch_for, pipe)
     for model in transformers:
-        patch = patch_of(model)
+        patch = serving(model)
         shard_plan_of(patch.family if patch else family_of(model))
         if patch and ring_degree != 1:
             check_ring_settings(patch.runtime.settings)
     join_job()
     ring_degree = check_ring_degree(ring_degree, dist.get_world_size(group))
-    if not any(map(patch_of, transformers)):
+    if not any(map(serving, transformers)):
         apply(pipe, dense_steps=1.0)
-    patches = [patch for patch in map(patch_of, transformers) if patch]
+    patches = [patch for patch in map(serving, transformers) if patch]
     for patch in patches:
         patch.shard(group, ring_degree)
     for installer in filter(None, (watcher.installer for watcher in ProgressWatcher.all_of(pipe))):

@@ -10,13 +10,13 @@ from torch import nn
 
 from radial_attn.adapters.diffusers.internals import active_attention_backend, follows_active_backend
 from radial_attn.adapters.diffusers.model_tree import uncompiled
-from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, Layer
+from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, LayerCall
 
 # Their wrappers pass a call on, or skip a layer because the user asked for that.
 _KNOWN_LIBRARIES = ("diffusers", "accelerate", "peft", "torch")
 
 
-def why_not_intercepted(processor: Any, layer: Layer) -> str | None:
+def why_not_intercepted(processor: Any, call: LayerCall) -> str | None:
     """The cause when a patched processor ran, and torch's attention was not called. None if guidance skipped it."""
     if F.scaled_dot_product_attention is not TORCH_ATTENTION:
         return (
@@ -24,10 +24,10 @@ def why_not_intercepted(processor: Any, layer: Layer) -> str | None:
             f"{_name(F.scaled_dot_product_attention)}, which does not call torch's own; put that back, and choose the "
             "dense kernel with the transformer's set_attention_backend"
         )
-    if any(mode.__module__.startswith("diffusers.") for mode in layer.other_modes):
+    if any(mode.__module__.startswith("diffusers.") for mode in call.other_modes):
         return None
-    if layer.other_modes:
-        return f"the function mode {layer.other_modes[-1].__name__} did not pass the attention call on; turn it off"
+    if call.other_modes:
+        return f"the function mode {call.other_modes[-1].__name__} did not pass the attention call on; turn it off"
     if follows_active_backend(processor.__class__) and (backend := active_attention_backend()) != "native":
         return (
             f"{processor.__class__.__name__} has no backend of its own, and diffusers' backend for the whole process "

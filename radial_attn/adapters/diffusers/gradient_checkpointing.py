@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from radial_attn.adapters.diffusers.compiling import compile_switch
 from radial_attn.adapters.diffusers.internals import CHECKPOINT_ATTRIBUTE
 from radial_attn.adapters.diffusers.processor import Patched
+from radial_attn.runtime.per_thread import PerThread
 
 
 class RouteKeeper:
@@ -28,26 +30,25 @@ class RouteKeeper:
             setattr(transformer, CHECKPOINT_ATTRIBUTE, keeper.checkpoint)
 
     def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # a compiled backward graph has the routes built in
+        if torch.compiler.is_dynamo_compiling():  # a compiled backward graph has the routes built in
             return self.checkpoint(block, *args, **kwargs)
         return self.checkpoint(_Pinned(block), *args, **kwargs)
 
 
 class _Pinned(nn.Module):
-    """A block with the routes that its layers have now."""
+    """A block with the routes that its layers have now, compiled or not as it is now, on whichever thread it runs."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
         processors = (getattr(module, "processor", None) for module in block.modules())
-        self.redirections = {p._radial_layer: p._radial_layer.redirection for p in processors if isinstance(p, Patched)}
+        slots: list[PerThread[Any] | None] = [p._radial_layer.calls for p in processors if isinstance(p, Patched)]
+        self.pinned = {slot: slot.get() for slot in (*slots, compile_switch(block)) if slot is not None}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        current = {layer: layer.redirection for layer in self.redirections}
+        previous = {slot: slot.swap(value) for slot, value in self.pinned.items()}
         try:
-            for layer, redirection in self.redirections.items():
-                layer.redirection = redirection
             return self.block(*args, **kwargs)
         finally:
-            for layer, redirection in current.items():
-                layer.redirection = redirection
+            for slot, value in previous.items():
+                slot.swap(value)

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from radial_attn.adapters.diffusers.hooks import PATCHING
 from radial_attn.adapters.diffusers.model_tree import EXPERTS, expert_of_layer, experts_of, layer_prefix
-from radial_attn.adapters.diffusers.patch import Patch, patch_of
+from radial_attn.adapters.diffusers.patch import Patch, patch_of, patches_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.searching_patch import SearchingPatch
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
@@ -19,7 +20,7 @@ from radial_attn.runtime.ring_routes import check_ring_settings
 
 @dataclass
 class Installer:
-    """`family` is None for the built-in ones. The last three fields say what `parallelize` has asked for."""
+    """`family` is None for the built-in ones. The fields after it say what `parallelize` has asked for."""
 
     runtime: PipelineRuntime
     family: Family | None
@@ -28,7 +29,11 @@ class Installer:
     ring_degree: int = 1
 
     def install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
-        """Patch these transformers of a pipeline, or a bare one, in place of any earlier patch."""
+        """Patch these transformers of a pipeline, or a bare one, in place of what served that target before."""
+        with PATCHING:
+            return self._install(target, experts)
+
+    def _install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
         patches = [self._patch(model, self._prefix(target, name)) for name, model in experts.items()]
         self._check_calibration(target, patches)
         for patch in patches:
@@ -40,24 +45,29 @@ class Installer:
             check_ring_settings(self.runtime.settings)
 
         for patch in patches:  # every refusal lies above, so none leaves a model half patched
-            if earlier := patch_of(patch.transformer):
-                earlier.remove()
-                patch.pipes.update(earlier.pipes)
-            patch.install()
+            earlier_patches, patch.is_bare = patches_of(patch.transformer), isinstance(target, nn.Module)
+            if not patch.is_bare:
+                patch.pipes.add(target)
+            patch.install()  # before the others go, so that a forward on another thread keeps its processors
+            for earlier in earlier_patches:
+                if patch.is_bare:
+                    patch.pipes.update(earlier.pipes)
+                earlier.pipes -= patch.pipes
+                if not earlier.pipes:
+                    earlier.remove()
             if self.sharded:
                 patch.shard(self.group, self.ring_degree)
         return patches
 
-    def adopt(self, pipe: Any) -> None:
-        """Patch what the pipeline has been given since the last look, such as an expert that a callback loads."""
-        for name, model in experts_of(pipe).items():
-            if patch_of(model) is None:
-                try:
-                    self.install(pipe, {name: model})[0].pipes.add(pipe)
-                except InputError as error:
-                    if self.sharded:
-                        raise
-                    self.runtime.warn(f"the pipeline's new {name} is not patched, and runs dense: {error}")
+    def adopt(self, pipe: Any, name: str, model: Any) -> Patch | None:
+        """Patch a transformer that the pipeline was given after `apply`, such as an expert that a callback loads."""
+        try:
+            return self.install(pipe, {name: model})[0]
+        except InputError as error:
+            if self.sharded:
+                raise
+            self.runtime.warn(f"the pipeline's new {name} is not patched, and runs dense: {error}")
+            return None
 
     def _patch(self, model: Any, prefix: str) -> Patch:
         if family := self.family or built_in_family(model):

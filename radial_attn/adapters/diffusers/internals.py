@@ -39,6 +39,12 @@ def has_fused_projections(transformer: Any) -> bool:
     return getattr(transformer, "original_attn_processors", None) is not None
 
 
+def reset_step_cache(transformer: Any) -> None:
+    """Forget what the model's step cache holds of an earlier run, if it has one."""
+    if getattr(transformer, "is_cache_enabled", False):
+        transformer._reset_stateful_cache()
+
+
 def offload_device(transformer: Any) -> Any:
     """The device to which an offloaded model moves its inputs, or None."""
     return getattr(getattr(transformer, "_hf_hook", None), "execution_device", None)
@@ -58,3 +64,17 @@ def steps_of_a_chunk(pipe: Any) -> int | None:
     """For a pipeline whose one progress bar counts through several chunks of video, once the first has begun."""
     is_chunked = any(base.__name__ == "Cosmos2_5_TransferPipeline" for base in type(pipe).__mro__)
     return len(pipe.scheduler.timesteps) if is_chunked else None
+
+
+def is_chunk_loop(block: Any) -> bool:
+    """Whether this modular block leaves its `progress_bar` unused, and denoises a whole chunk in each `loop_step`."""
+    names = "HeliosChunkLoopWrapper", "KandinskyS2VChunkLoopWrapper"
+    return any(base.__name__ in names for base in type(block).__mro__)
+
+
+def steps_in_chunk_loop(pipe: Any, block_state: Any, chunk: int) -> int:
+    """The steps of one chunk of such a loop, once the first has begun. A pyramid's stages count together."""
+    stages = getattr(block_state, "pyramid_num_inference_steps_list", None)
+    if not stages:
+        return len(pipe.scheduler.timesteps)
+    return sum(stages) * (2 if chunk == 0 and getattr(block_state, "is_amplify_first_chunk", False) else 1)

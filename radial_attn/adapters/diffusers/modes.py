@@ -15,7 +15,7 @@ def call_under(mode: TorchFunctionMode, function: Callable[[], Any]) -> Any:
     Perturbed-attention guidance is such a mode: it must get the attention call first, and may answer it alone.
     """
     others = _get_current_function_mode_stack()
-    if torch.compiler.is_compiling() and not others:
+    if torch.compiler.is_dynamo_compiling() and not others:
         with mode:  # the form that torch.compile can resume after a graph break
             return function()
     # Unlike `with` or `finally`, this form also cleans up after an interrupt that lands in the cleaning up.

@@ -1,6 +1,5 @@
-"""`Patch`: the processors and the two hooks that one transformer is given."""
+"""`Patch`: what one call of `apply` makes of one transformer's forwards."""
 
-import threading
 import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -8,30 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from radial_attn.adapters.diffusers.bypass import foreign_forward, why_not_intercepted, why_not_reached, why_replaced
-from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_block
 from radial_attn.adapters.diffusers.forward_arguments import arguments_by_name
-from radial_attn.adapters.diffusers.gradient_checkpointing import RouteKeeper
+from radial_attn.adapters.diffusers.hooks import Forward, Hooks, hooks_of
 from radial_attn.adapters.diffusers.internals import (
     context_parallel_config,
-    has_fused_projections,
     has_step_cache,
     offload_device,
 )
+from radial_attn.adapters.diffusers.loops import Loop
 from radial_attn.adapters.diffusers.model_tree import expert_of_layer, find_modules, layer_prefix
-from radial_attn.adapters.diffusers.modes import remove_modes
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.processor import (
-    Patched,
-    chosen_backend,
-    host_attention,
-    patch_processor,
-    stock_processor,
-)
-from radial_attn.adapters.diffusers.redirect import UNTOUCHED, Layer, Redirect, Redirection
+from radial_attn.adapters.diffusers.processor import chosen_backend, host_attention
+from radial_attn.adapters.diffusers.redirect import UNTOUCHED, LayerCall, Redirection
 from radial_attn.adapters.diffusers.sharding import Sharding, ring_of_diffusers
+from radial_attn.adapters.diffusers.timesteps import falling_timestep, pure_noise_of
 from radial_attn.backends import Problem
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
@@ -41,7 +32,7 @@ from radial_attn.runtime.ring_routes import check_ring_settings, on_ring
 from radial_attn.runtime.route import Route, Routes, attention_dtype
 from radial_attn.runtime.tally import FinishedCall
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -51,26 +42,11 @@ class Site:
     attention: Any
     name: str
     depth: int
-    layer: Layer
 
     @property
     def path(self) -> str:
         """The module's name within its transformer."""
         return self.name.removeprefix(layer_prefix(expert_of_layer(self.name)))
-
-    @property
-    def patched(self) -> bool:
-        processor = self.attention.processor
-        return isinstance(processor, Patched) and processor._radial_layer is self.layer
-
-
-@dataclass(frozen=True)
-class Forward:
-    """The forward in progress. `is_opaque` is as in `Redirection`."""
-
-    thread: int
-    device: torch.device
-    is_opaque: bool
 
 
 @dataclass(frozen=True)
@@ -81,12 +57,22 @@ class _Planned(Forward):
 
 
 class Patch:
-    """Making one checks the model and changes nothing; `install` does the rest."""
+    """Making one checks the model and changes nothing; `install` does the rest.
+
+    Pipelines that share a transformer have a patch each, and those share its `Hooks`.
+
+    Attributes:
+        pipes: The pipelines whose forwards it serves.
+        is_bare: It was applied to the transformer itself, so it serves any pipeline that has no patch of its own.
+    """
+
+    hooks: Hooks
 
     def __init__(self, transformer: Any, family: Family, runtime: PipelineRuntime, prefix: str = "") -> None:
         """`prefix` goes before the layers' names, to tell them from those of another transformer."""
         self.transformer, self.family, self.runtime = transformer, family, runtime
-        self.pipes: weakref.WeakSet[Any] = weakref.WeakSet()  # those whose progress bar is watched for this model
+        self.pipes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_bare = False
         self.sharding: Sharding | None = None
         self.sites = [*self._find(family.attention, prefix), *self._find(family.side_attention, prefix)]
         self.blocks = [block for path in family.block_paths for block in find_modules(transformer, path)]
@@ -100,8 +86,6 @@ class Patch:
         ):
             raise InputError(f"there is no module with a weight at {family.dtype_module}; correct dtype_module")
         self.heads, self._head_dim = self._head_shape()
-        self._forward: Forward | None = None
-        self._hooks: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, so that a pickle names few of our classes. It must not bring a copy of the pipeline."""
@@ -112,20 +96,33 @@ class Patch:
             "family": self.family.transformer_class if is_built_in else self.family,
             "sites": [vars(site) for site in self.sites],
             "pipes": None,
-            "_forward": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] < 3:  # a transformer had one patch, which held the layers and the hooks itself
+            layers = {site["attention"]: site.pop("layer") for site in state["sites"]}
+            hooks = Hooks(state["transformer"], [self], layers, state.pop("_hooks"))
+            del state["_forward"]
+            state |= {"hooks": hooks, "is_bare": True}
         family, sites = state["family"], [Site(**site) for site in state["sites"]]
         vars(self).update(state, family=FAMILIES[family] if isinstance(family, str) else family, sites=sites)
         self.pipes = weakref.WeakSet()
         self.runtime.patches.add(self)
         self.runtime.heads |= self.heads_by_layer()
 
+    @torch.compiler.disable
+    def _before(self, *call: Any) -> None:
+        """A pickle from before version 3 has this method and the next as its transformer's hooks."""
+        self.hooks.before(*call)
+
+    @torch.compiler.disable
+    def _after(self, *call: Any) -> Any:
+        return self.hooks.after(*call)
+
     def _find(self, paths: tuple[str, ...], prefix: str) -> list[Site]:
         modules = [module for path in paths for module in find_modules(self.transformer, path)]
         names = {module: name for name, module in self.transformer.named_modules()}
-        return [Site(module, prefix + names[module], depth, Layer()) for depth, module in enumerate(modules)]
+        return [Site(module, prefix + names[module], depth) for depth, module in enumerate(modules)]
 
     @property
     def head_dim(self) -> int:
@@ -143,15 +140,10 @@ class Patch:
         return heads, head_dim
 
     def install(self) -> None:
-        self.transformer._radial_attn_patch = self  # first, and gone last, so that `remove` can follow an interrupt
+        self.hooks = hooks_of(self.transformer) or Hooks(self.transformer, [], {}, [])
         self.runtime.patches.add(self)
         self.runtime.heads |= self.heads_by_layer()
-        for site in self.sites:
-            site.attention.processor = patch_processor(site.attention.processor, site.layer)
-        self._hooks = [
-            self.transformer.register_forward_pre_hook(self._before, with_kwargs=True),
-            self.transformer.register_forward_hook(self._after),
-        ]
+        self.hooks.add(self)
 
     def heads_by_layer(self) -> dict[str, int]:
         return {site.name: self.heads for site in self.sites}
@@ -163,38 +155,35 @@ class Patch:
         self.sharding = Sharding(self.transformer, self.family, group, ring_degree)
 
     def remove(self) -> None:
-        if patch_of(self.transformer) is not self:
-            return
-        for hook in self._hooks:
-            hook.remove()
-        for site in self.sites:
-            site.attention.processor = stock_processor(site.attention.processor)
-            site.layer.start(UNTOUCHED)  # for any tool that has kept the patched processor
-        for block in self.blocks:
-            uncompile_block(block)
         if self.sharding is not None:
             self.sharding.remove()
-        RouteKeeper.uninstall(self.transformer)
-        remove_modes(Redirect)
-        self._forward = None
-        del self.transformer._radial_attn_patch
+        self.hooks.remove(self)
 
-    @torch.compiler.disable
-    def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any], loop: Loop | None) -> Forward:
+        """Find the step, and each layer's route, for a forward with these arguments in a pipeline's `loop` or none."""
         gradients = torch.is_grad_enabled()
-        remove_modes(Redirect)
-        self._follow_fusing()
-        self._check_parallelism(gradients)
-        inputs = arguments_by_name(transformer, args, kwargs)
+        inputs = arguments_by_name(self.transformer, args, kwargs)
         latents = next((value for value in (*inputs.values(), *args) if isinstance(value, Tensor)), None)
         if latents is None:
-            raise InputError(f"the forward of {type(transformer).__name__} was given no tensor of latents")
-        forward = self._forward = self._start_layers(inputs, latents, gradients)
-        if gradients:
-            RouteKeeper.install(transformer)
-        if self.runtime.settings.compile:  # here rather than in `install`, so that a deep copy compiles too
-            for block in self.blocks:
-                compile_block(block, any_length=forward.is_opaque)
+            raise InputError(f"the forward of {type(self.transformer).__name__} was given no tensor of latents")
+        if loop is None:
+            self._follow_timestep(inputs, latents, gradients)
+        else:
+            loop.start_forward(inputs)
+        self._check_parallelism(gradients)
+        return self._start_layers(inputs, latents, gradients)
+
+    def _follow_timestep(self, inputs: Mapping[str, Any], latents: Tensor, gradients: bool) -> None:
+        """Reading the timestep makes the host wait for the GPU, so it is read only if a route depends on it."""
+        runtime, settings = self.runtime, self.runtime.settings
+        if settings.always_dense or not (settings.dense_steps or settings.dense_last_steps):
+            return
+        if runtime.run.has_given_step:
+            return
+        # Training draws its timesteps at random, so they are not the steps of a run.
+        is_training = gradients and any(t.requires_grad for t in (latents, *self.transformer.parameters()))
+        timestep = None if is_training else falling_timestep(self.transformer, inputs)
+        runtime.follow_timestep(timestep, pure_noise_of(self.transformer, timestep))
 
     def _start_layers(self, inputs: Mapping[str, Any], latents: Tensor, gradients: bool) -> Forward:
         """Give each layer its route for the coming forward."""
@@ -215,7 +204,7 @@ class Patch:
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
-        is_opaque = family.unpadded_text and not gradients
+        is_opaque, calls = family.unpadded_text and not gradients, {}
         for site in self.sites:
             prefers_stock = chosen_backend(site.attention.processor) is not None
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
@@ -224,10 +213,10 @@ class Patch:
             redirection = Redirection(
                 route, grid.video_end, padding, shards, is_opaque=is_opaque or ring_degree > 1, ring_degree=ring_degree
             )
-            site.layer.start(UNTOUCHED if is_untouched else redirection, record)
+            calls[site.attention] = LayerCall(UNTOUCHED if is_untouched else redirection, record)
         call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
         skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()
-        return _Planned(threading.get_ident(), device, is_opaque, routes, call_flops, skipped)
+        return _Planned(self, calls, device, is_opaque, routes, call_flops, skipped)
 
     def _start_shards(
         self, grid: TokenGrid, inputs: Mapping[str, Any], device: torch.device
@@ -243,19 +232,10 @@ class Patch:
         stock = Route(routes.grid.tokens, causal=routes.grid.causal)
         return replace(routes, no_gain=reason, stock=stock, dense=stock)
 
-    @torch.compiler.disable
-    def _after(self, transformer: Any, args: Any, output: Any) -> Any:
-        forward = self._forward
-        if forward is None or forward.thread != threading.get_ident():
-            raise InputError("two threads ran one patched transformer at once; give each thread its own pipeline")
+    def finish(self, forward: Forward) -> None:
+        """Count the calls of a forward that has ended, and check the masks that they met."""
         self._count(forward)
-        checks = [site.layer.mask_fits for site in self.sites if site.layer.mask_fits is not None]
-        self._forward = None
-        if self.sharding is not None:
-            self.sharding.shards = None
-        if not torch.is_grad_enabled():  # otherwise a checkpointed backward may yet run the layers again
-            for site in self.sites:
-                site.layer.start(None)
+        checks = [call.mask_fits for call in forward.calls.values() if call.mask_fits is not None]
         if checks and not torch.stack([check.to(checks[0].device) for check in checks]).all():
             if isinstance(forward, _Planned) and (causal := forward.routes.grid.causal):
                 raise InputError(f"the model's mask is not causal in chunks of {causal} tokens; correct the grid")
@@ -263,19 +243,18 @@ class Patch:
                 "the attention mask hides keys in mid-sequence, and radial attention takes only padding at the end; "
                 "move the padding there, or remove the patch"
             )
-        # A CUDA graph's next replay overwrites its output, which under guidance the pipeline has yet to read.
-        return tree_map_only(Tensor, Tensor.clone, output) if forward.device.type == "cuda" else None
 
     def _count(self, forward: Forward) -> None:
         assert isinstance(forward, _Planned)
         calls, bypassed = [], []
         for site in self.sites:
-            layer, redirection = site.layer, site.layer.redirection or UNTOUCHED
+            layer = forward.calls[site.attention]
+            redirection = layer.redirection or UNTOUCHED
             if layer.called:
-                self.runtime.reached.add(site.name)
+                self.runtime.run.reached.add(site.name)
             if site.depth in forward.skipped and layer.called:
                 continue
-            if cause := self._why_bypassed(site, redirection):
+            if cause := self._why_bypassed(site, layer):
                 bypassed.append(cause)
             elif layer.called and (layer.intercepted or not layer.other_modes):  # or else guidance skipped the call
                 calls.append(FinishedCall(site.name, redirection.route, layer.record, forward.call_flops))
@@ -285,18 +264,18 @@ class Patch:
         if bypassed:
             self.runtime.warn(f"the patch was bypassed: {bypassed[0]}")
 
-    def _why_bypassed(self, site: Site, redirection: Redirection) -> str | None:
+    def _why_bypassed(self, site: Site, call: LayerCall) -> str | None:
         """Why a layer's attention got past the patch in this forward. None if it did not, or was skipped on purpose."""
-        layer, processor = site.layer, site.attention.processor
-        if layer.called:
+        processor, redirection = site.attention.processor, call.redirection or UNTOUCHED
+        if call.called:
             was_needed = redirection.route.selector is not None or redirection.shards is not None
-            return why_not_intercepted(processor, layer) if was_needed and not layer.intercepted else None
-        if not site.patched:
+            return why_not_intercepted(processor, call) if was_needed and not call.intercepted else None
+        if not self.hooks.is_patched(site.attention):
             return f"another tool has put in {type(processor).__name__}; call radial_attn.apply again after that tool"
         if cause := why_replaced(self.transformer, site.path, site.attention):
             return cause
         # A step cache skips only layers that it has run before.
-        return None if site.name in self.runtime.reached else why_not_reached(self.transformer, site.path)
+        return None if site.name in self.runtime.run.reached else why_not_reached(self.transformer, site.path)
 
     def _grid(self, inputs: Mapping[str, Any]) -> TokenGrid:
         try:
@@ -317,14 +296,6 @@ class Patch:
         if latents.device.type == "cpu" and offloaded_to is not None:
             return torch.empty(0, device=offloaded_to).device
         return latents.device
-
-    def _follow_fusing(self) -> None:
-        """Some models fuse and unfuse their projections by swapping in another of diffusers' processors."""
-        if has_fused_projections(self.transformer):
-            for site in self.sites:
-                processor = site.attention.processor
-                if not site.patched and type(stock_processor(processor)).__module__.startswith("diffusers."):
-                    site.attention.processor = patch_processor(processor, site.layer)
 
     def _check_parallelism(self, gradients: bool) -> None:
         context = context_parallel_config(self.sites[0].attention.processor)
@@ -347,4 +318,11 @@ class Patch:
 
 
 def patch_of(transformer: Any) -> Patch | None:
-    return vars(transformer).get("_radial_attn_patch")
+    """The transformer's latest patch, which serves the forwards that come from no patched pipeline."""
+    hooks = hooks_of(transformer)
+    return hooks.latest if hooks else None
+
+
+def patches_of(transformer: Any) -> tuple[Patch, ...]:
+    hooks = hooks_of(transformer)
+    return tuple(hooks.patches) if hooks else ()

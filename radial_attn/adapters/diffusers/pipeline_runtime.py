@@ -15,7 +15,6 @@ class PipelineRuntime(Runtime):
     Attributes:
         patches: Those that use it. They are held weakly, so that a kept handle does not keep the weights.
         heads: By layer, the model's number of heads.
-        reached: The layers whose processor has been called in this run.
     """
 
     def __init__(self, model: str, settings: Settings) -> None:
@@ -25,10 +24,6 @@ class PipelineRuntime(Runtime):
         super()._set_up(model, settings, calibration)
         self.patches: weakref.WeakSet[Any] = weakref.WeakSet()
         self.heads: dict[str, int] = {}
-
-    def begin_run(self, total: int, driver: object = None) -> None:
-        super().begin_run(total, driver)
-        self.reached: set[str] = set()
 
     def measured_calibration(self) -> Calibration:
         calibration = super().measured_calibration()

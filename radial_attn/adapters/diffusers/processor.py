@@ -28,7 +28,7 @@ class Patched:
 
     def _backend_in_force(self) -> Any:
         # Of diffusers' backends, only the native one is sure to call torch's attention, where the redirect waits.
-        redirection = self._radial_layer.redirection
+        redirection = self._radial_layer.calls.get().redirection
         return "native" if redirection is not None and redirection.intercepts else self._radial_chosen_backend
 
     def _choose_backend(self, backend: Any) -> None:
@@ -36,7 +36,7 @@ class Patched:
 
     def _parallelism_in_force(self) -> Any:
         # Under ring attention we trade the keys ourselves, so diffusers must hand over this rank's as they are.
-        redirection = self._radial_layer.redirection
+        redirection = self._radial_layer.calls.get().redirection
         return (
             None if redirection is not None and redirection.ring_degree > 1 else self.__dict__.get(PARALLEL_ATTRIBUTE)
         )
@@ -83,9 +83,10 @@ def _derive(base: type) -> type[Patched]:
     @functools.wraps(stock_call)  # diffusers drops the keywords that this signature does not name
     def call(self: Patched, *args: Any, **kwargs: Any) -> Any:
         layer = self._radial_layer
-        redirection = layer.redirection
-        layer.called = True
-        if redirection is None and not torch.compiler.is_compiling():
+        layer_call = layer.calls.get()
+        redirection = layer_call.redirection
+        layer_call.called = True
+        if redirection is None and not torch.compiler.is_dynamo_compiling():
             warnings.warn(
                 "radial_attn was bypassed and attention ran dense: call transformer(...), not its forward or blocks",
                 stacklevel=2,
@@ -99,8 +100,9 @@ def _derive(base: type) -> type[Patched]:
             and F.scaled_dot_product_attention is TORCH_ATTENTION
         ):
             kwargs["attention_mask"] = text_mask.to("meta")  # the square is never read, so let it take no memory
-        layer.other_modes = active_modes()
-        return call_under(Redirect(layer, redirection, text_mask), lambda: stock_call(self, *args, **kwargs))
+        layer_call.other_modes = active_modes()
+        redirect = Redirect(layer, layer_call, redirection, text_mask)
+        return call_under(redirect, lambda: stock_call(self, *args, **kwargs))
 
     members = {BACKEND_ATTRIBUTE: property(Patched._backend_in_force, Patched._choose_backend)}
     if hasattr(base, PARALLEL_ATTRIBUTE):

@@ -1,29 +1,40 @@
-"""Reading the denoising step from a pipeline's progress bar, which every pipeline advances once a step.
-
-The scheduler's own index is offset in video-to-video and missing in some, and guidance makes forwards a poor count.
-"""
+"""Watching a pipeline's denoising loops, by standing in for a method that each of them calls."""
 
 import copy
-from collections.abc import Iterator, Sized
+from collections.abc import Collection, Sized
+from functools import partial
 from typing import Any
 
+from radial_attn.adapters.diffusers.hooks import PATCHING
 from radial_attn.adapters.diffusers.installer import Installer
-from radial_attn.adapters.diffusers.internals import progress_bar_owners, steps_of_a_chunk
-from radial_attn.adapters.diffusers.model_tree import transformers_of
-from radial_attn.adapters.diffusers.patch import patch_of
+from radial_attn.adapters.diffusers.internals import is_chunk_loop, progress_bar_owners, steps_in_chunk_loop
+from radial_attn.adapters.diffusers.model_tree import experts_of, transformers_of
+from radial_attn.adapters.diffusers.patch import Patch, patch_of, patches_of
+from radial_attn.adapters.diffusers.pipeline_loops import ChunkLoop, ProgressBar
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.errors import InputError
+
+_BAR, _CHUNK = "progress_bar", "loop_step"
 
 
 class ProgressWatcher:
-    """Stands in for the `progress_bar` method of one pipeline, or of one `block` of a modular pipeline."""
+    """Stands in for a `method` of one pipeline, or of one `block` of a modular pipeline.
+
+    That method is `progress_bar`, or `loop_step` for a loop that has no bar and denoises a chunk in each turn.
+
+    Attributes:
+        installer: Patches the transformers that the pipeline is given later. None once its handle is removed.
+    """
 
     installer: Installer | None = None
     block: Any = None
+    method = _BAR
 
     def __init__(self, pipe: Any, owner: Any) -> None:
         self.pipe, self.block = pipe, None if owner is pipe else owner
-        self.previous = vars(owner).get("progress_bar")
+        self.method = _CHUNK if is_chunk_loop(owner) else _BAR
+        self.previous = vars(owner).get(self.method)
+        if isinstance(self.previous, ProgressWatcher):  # a shallow copy of a pipeline comes with the original's
+            self.previous = self.previous.previous
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """`pipe.blocks` copies the blocks alone. Those copies get their own method back, and none of the weights."""
@@ -39,94 +50,69 @@ class ProgressWatcher:
 
     @classmethod
     def all_of(cls, pipe: Any) -> list["ProgressWatcher"]:
-        methods = (vars(owner).get("progress_bar") for owner in progress_bar_owners(pipe))
-        return [method for method in methods if isinstance(method, cls)]
+        methods = (vars(owner).get(name) for owner in progress_bar_owners(pipe) for name in (_BAR, _CHUNK))
+        return [method for method in methods if isinstance(method, cls) and method.pipe is pipe]
 
     @classmethod
     def install(cls, pipe: Any, installer: Installer) -> None:
         for owner in progress_bar_owners(pipe):
-            if not isinstance(vars(owner).get("progress_bar"), cls):
-                owner.progress_bar = cls(pipe, owner)
-            owner.progress_bar.installer = installer
+            watcher = cls(pipe, owner)
+            setattr(owner, watcher.method, watcher)
+        for watcher in cls.all_of(pipe):
+            watcher.installer = installer
 
     @classmethod
-    def uninstall(cls, pipe: Any) -> None:
-        """Give the method back, unless one of the pipeline's transformers still needs the step."""
-        for watcher in () if any(map(patch_of, transformers_of(pipe))) else cls.all_of(pipe):
-            del watcher.owner.progress_bar
-            if watcher.previous is not None:
-                watcher.owner.progress_bar = watcher.previous
+    def uninstall(cls, pipe: Any, removed: Collection[PipelineRuntime]) -> None:
+        """Give the methods back, unless a transformer still has a patch, which must be told whose forward it runs."""
+        is_needed = any(map(patch_of, transformers_of(pipe)))
+        for watcher in cls.all_of(pipe):
+            if watcher.installer is not None and watcher.installer.runtime in removed:
+                watcher.installer = None
+            if not is_needed:
+                watcher.installer = None
+                delattr(watcher.owner, watcher.method)
+                if watcher.previous is not None:
+                    setattr(watcher.owner, watcher.method, watcher.previous)
 
     def _stock_method(self) -> Any:
-        return self.previous or type(self.owner).progress_bar.__get__(self.owner)
+        return self.previous or getattr(type(self.owner), self.method).__get__(self.owner)
 
-    def runtimes(self) -> set[PipelineRuntime]:
-        """The runs of the transformers that the pipeline holds now, after any new one has been patched."""
-        if self.installer is not None:
-            self.installer.adopt(self.pipe)
-        return {patch.runtime for patch in map(patch_of, transformers_of(self.pipe)) if patch}
+    def patches(self) -> dict[Any, Patch]:
+        """By transformer, the patches that serve the pipeline now, after any new transformer has been patched."""
+        found = {}
+        with PATCHING:
+            for name, model in experts_of(self.pipe).items():
+                patch = patch_for(self.pipe, model)
+                if patch is None and self.installer is not None:
+                    patch = self.installer.adopt(self.pipe, name, model)
+                if patch is not None:
+                    found[model] = patch
+        return found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.method == _CHUNK:
+            return self._denoise_chunk(*args, **kwargs)
         bar = self._stock_method()(*args, **kwargs)
         given: dict[str, Any] = dict(zip(("iterable", "total"), args, strict=False), **kwargs)
         total = len(given["iterable"]) if isinstance(given.get("iterable"), Sized) else given.get("total")
-        return _ProgressBar(bar, total, self) if total else bar
+        return ProgressBar(self.pipe, self.patches, bar, total) if total else bar
+
+    def _denoise_chunk(self, components: Any, state: Any, **kwargs: Any) -> Any:
+        count_steps = partial(steps_in_chunk_loop, components, state, kwargs.get("k", 0))
+        with ChunkLoop(self.pipe, self.patches, count_steps):
+            return self._stock_method()(components, state, **kwargs)
 
 
-class _ProgressBar:
-    """A progress bar that also tells runs their step."""
-
-    def __init__(self, bar: Any, total: int, watcher: ProgressWatcher) -> None:
-        self._bar = self._entered = bar
-        self._total, self._watcher, self._done = total, watcher, 0
-        self._runtimes: set[PipelineRuntime] = set()
-        self._follow()
-
-    def _follow(self) -> None:
-        """Drive the runs of the pipeline's transformers. A step's callback, which may attach one, comes before this."""
-        for runtime in self._watcher.runtimes() - self._runtimes:
-            runtime.begin_run(self._total, driver=self)
-            self._runtimes.add(runtime)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._entered, name)
-
-    def __enter__(self) -> "_ProgressBar":
-        self._entered = self._bar.__enter__()
-        return self
-
-    def __exit__(self, *error: Any) -> Any:
-        self._end(finished=error[0] is None)
-        return self._bar.__exit__(*error)
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            for item in self._bar:
-                yield item
-                self._advance(1)
-        finally:
-            self._end(finished=self._done == self._total)
-
-    def update(self, n: int = 1) -> Any:
-        self._advance(n)
-        return self._entered.update(n)
-
-    def _advance(self, steps: int) -> None:
-        self._done += steps
-        self._follow()
-        total = steps_of_a_chunk(self._watcher.pipe) or self._total  # each chunk has its own warm-up
-        for runtime in self._runtimes:
-            if runtime.driver is not self:
-                raise InputError(
-                    "another run started on this transformer before this one ended; give each thread its own pipeline"
-                )
-            runtime.advance(min(self._done, self._total - 1) % total)
-            runtime.total = total
-
-    def _end(self, finished: bool) -> None:
-        for runtime in self._runtimes:
-            if runtime.driver is self:
-                runtime.end_run()
-        if finished and self._done and not any(runtime.reached or runtime.report().calls for runtime in self._runtimes):
-            for runtime in self._runtimes:
-                runtime.warn("the patch was bypassed: the pipeline ran, and no attention call reached it")
+def patch_for(pipe: Any, transformer: Any) -> Patch | None:
+    """The patch that serves a pipeline on one of its transformers: its own, or else one on the bare transformer."""
+    patches = patches_of(transformer)
+    if own := next((patch for patch in patches if pipe in patch.pipes), None):
+        return own
+    # A copy of a patch has no pipelines, so the copy of a pipeline knows its own by the runtime.
+    runtimes = [watcher.installer.runtime for watcher in ProgressWatcher.all_of(pipe) if watcher.installer]
+    candidates = [*(patch for patch in patches if patch.runtime in runtimes), *(p for p in patches if p.is_bare)]
+    if not candidates:
+        return None
+    candidates[0].pipes.add(pipe)
+    candidates[0].hooks.watched.add(pipe)
+    return candidates[0]

@@ -1,7 +1,10 @@
 """The redirection of a processor's call of torch's attention to a route of the runtime.
 
-torch.compile traces this code. From a `Layer` it reads only what looks the same in every forward. A value that is just
-written needs no guard, so the record is kept without a recompile.
+torch.compile traces this code. From a `LayerCall` it reads only what looks the same in every forward. A value that is
+just written needs no guard, so the record is kept without a recompile.
+
+Whether code is being traced is asked of `is_dynamo_compiling`, since `is_compiling` is true on every thread while any
+one of them compiles.
 """
 
 import weakref
@@ -16,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from radial_attn.errors import InputError
 from radial_attn.ops.plan_cache import planning_op
 from radial_attn.parallel import Shards, ring_attention
+from radial_attn.runtime.per_thread import PerThread
 from radial_attn.runtime.route import CallRecord, Route, attention_dtype
 
 # Scripts often assign another function to `F.scaled_dot_product_attention`. This is the one that torch runs.
@@ -50,23 +54,13 @@ Finder = Callable[[Tensor, Tensor, bool], Redirection | None]
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 
 
-class Layer:
-    """The link between the transformer's hooks, which run eagerly, and one processor, which may be compiled."""
+class LayerCall:
+    """One layer's part in one forward: where its attention is to go, and what became of it."""
 
-    def __init__(self) -> None:
-        self.start(None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, ()  # it holds nothing that outlasts a forward
-
-    def start(
+    def __init__(
         self, redirection: Redirection | None, record: CallRecord | None = None, find: Finder | None = None
     ) -> None:
-        if redirection is not None and redirection.is_opaque and id(self) not in _LAYERS:
-            # The key is a tensor, because a graph would be compiled again for each number.
-            _LAYERS[id(self)], self.key = self, torch.tensor(id(self), device="cpu")
-        self.find = find
-        self.redirection = redirection  # None between forwards
+        self.redirection, self.find = redirection, find  # no redirection between forwards
         self.record = record or CallRecord()
         self.called = False
         self.intercepted = False
@@ -74,17 +68,39 @@ class Layer:
         self.mask_fits: Tensor | None = None  # whether the mask is padding, or the causal one; read at the end
 
 
+class Layer:
+    """The link between the transformer's hooks, which run eagerly, and one processor, which may be compiled.
+
+    Attributes:
+        calls: The call that each thread is making. On a GPU the backward pass has a thread of its own, where
+            checkpointing runs the layer again, so the default is the call of the latest forward with gradients.
+    """
+
+    def __init__(self) -> None:
+        self.calls = PerThread(LayerCall(None))
+        # The key is a tensor, because a graph would be compiled again for each number.
+        with torch.inference_mode(False):
+            _LAYERS[id(self)], self.key = self, torch.tensor(id(self), device="cpu")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer, ()  # it holds nothing that outlasts a forward
+
+    def retire(self) -> None:
+        """Run stock attention from now on, for any tool that has kept the patched processor."""
+        self.calls.reset(LayerCall(UNTOUCHED))
+
+
 class Redirect(TorchFunctionMode):
     """While it is active, on this thread only, `scaled_dot_product_attention` follows a route."""
 
-    def __init__(self, layer: Layer, redirection: Redirection, text_mask: Tensor | None) -> None:
+    def __init__(self, layer: Layer, call: LayerCall, redirection: Redirection, text_mask: Tensor | None) -> None:
         super().__init__()
-        self.layer, self.redirection, self.text_mask = layer, redirection, text_mask
+        self.layer, self.call, self.redirection, self.text_mask = layer, call, redirection, text_mask
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is TORCH_ATTENTION and self.redirection.is_opaque and torch.compiler.is_compiling():
+        if func is TORCH_ATTENTION and self.redirection.is_opaque and torch.compiler.is_dynamo_compiling():
             return self._opaque_attention(*args, **(kwargs or {}))
         if func is TORCH_ATTENTION:
             return self._attention(*args, **(kwargs or {}))
@@ -110,7 +126,7 @@ class Redirect(TorchFunctionMode):
         def stock(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return TORCH_ATTENTION(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
-        find = self.layer.find
+        find = self.call.find
         redirection = self.redirection if find is None else find(query, key, attn_mask is not None)
         if redirection is None or query.shape[-2] != key.shape[-2]:  # cross-attention, as image adapters add
             return stock(query, key, value)
@@ -119,23 +135,23 @@ class Redirect(TorchFunctionMode):
         if route.causal is None:
             kv_lengths = self._lengths(attn_mask, query.shape[0], route.tokens)
         else:
-            kv_lengths, self.layer.mask_fits = None, _is_causal_mask(attn_mask, route.tokens, route.causal)
-        self.layer.intercepted = True
+            kv_lengths, self.call.mask_fits = None, _is_causal_mask(attn_mask, route.tokens, route.causal)
+        self.call.intercepted = True
         factor = query.shape[3] ** -0.5 if scale is None else scale
 
         def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return stock(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return route.attend(self.layer.record, q, k, v, kv_lengths, factor, dense)
+            return route.attend(self.call.record, q, k, v, kv_lengths, factor, dense)
 
         if route.selector is None and shards is None and route.probe is None:
-            return self.layer.record.time(lambda: stock(query, key, value), query.device)
+            return self.call.record.time(lambda: stock(query, key, value), query.device)
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
         if redirection.ring_degree > 1:
             assert shards is not None and route.selector is not None and route.selector.layout is not None
             ring = route.selector.layout, shards, redirection.ring_degree, kv_lengths, factor, route.backend
-            return self.layer.record.time(lambda: ring_attention(q, k, v, *ring), q.device).transpose(1, 2)
+            return self.call.record.time(lambda: ring_attention(q, k, v, *ring), q.device).transpose(1, 2)
         return (attend(q, k, v) if shards is None else shards.attend(attend, q, k, v)).transpose(1, 2)
 
     def _lengths(self, mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:
@@ -151,7 +167,7 @@ class Redirect(TorchFunctionMode):
                 f"radial attention takes only a boolean key-padding mask, [batch, 1, 1, {tokens}], not {mask.dtype} "
                 f"{list(mask.shape)}; drop the mask, or remove the patch"
             )
-        self.layer.mask_fits = (keys[:, :-1] >= keys[:, 1:]).all()
+        self.call.mask_fits = (keys[:, :-1] >= keys[:, 1:]).all()
         return keys.sum(1, dtype=torch.int32) + (tokens - keys.shape[1])
 
 
@@ -169,8 +185,9 @@ def _attend_on_layer(
     enable_gqa: bool = False,
 ) -> Tensor:
     layer = _LAYERS[int(layer_key)]
-    assert layer.redirection is not None
-    redirect = Redirect(layer, layer.redirection, text_mask)
+    call = layer.calls.get()
+    assert call.redirection is not None
+    redirect = Redirect(layer, call, call.redirection, text_mask)
     out = redirect._attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 

@@ -5,7 +5,6 @@ video's self-attention. Each call is judged as it comes, so no trial forward mak
 """
 
 import functools
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,9 +14,10 @@ import torch
 from torch import Tensor
 
 from radial_attn.adapters.diffusers.bypass import why_not_intercepted
-from radial_attn.adapters.diffusers.patch import Forward, Patch, Site
+from radial_attn.adapters.diffusers.hooks import PATCHING, Forward
+from radial_attn.adapters.diffusers.patch import Patch, Site
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.redirect import UNTOUCHED, Redirection
+from radial_attn.adapters.diffusers.redirect import LayerCall, Redirection
 from radial_attn.adapters.diffusers.unknown_model import (
     not_found,
     possible_self_attention,
@@ -33,12 +33,12 @@ from radial_attn.runtime.tally import FinishedCall
 
 @dataclass(frozen=True)
 class _Search(Forward):
-    """`shapes` has the queries and keys of every attention call by layer, and `calls` those that were the video's."""
+    """`shapes` has the queries and keys of every attention call by layer, and `video_calls` those of the video."""
 
     video: TokenGrid
     gradients: bool
     shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    calls: list[tuple[Routes, FinishedCall]] = field(default_factory=list)
+    video_calls: list[tuple[Routes, FinishedCall]] = field(default_factory=list)
 
 
 class SearchingPatch(Patch):
@@ -63,10 +63,10 @@ class SearchingPatch(Patch):
             video = video_of_latents(self.transformer.config, inputs)
         except InputError as error:
             raise not_found(self.transformer, str(error)) from None
-        search = _Search(threading.get_ident(), self._device_of(latents), not gradients, video, gradients)
+        search = _Search(self, {}, self._device_of(latents), not gradients, video, gradients)
         for site in self.sites:
             find = functools.partial(self._redirection_of, search, site)
-            site.layer.start(Redirection(Route(0), is_opaque=search.is_opaque), find=find)
+            search.calls[site.attention] = LayerCall(Redirection(Route(0), is_opaque=search.is_opaque), find=find)
         return search
 
     @torch.compiler.disable
@@ -77,29 +77,31 @@ class SearchingPatch(Patch):
         search.shapes[site.name] = max(search.shapes.get(site.name, (0, 0)), (tokens, key.shape[-2]))
         if query.dim() != 4 or tokens != key.shape[-2] or tokens < search.video.tokens:
             return None
-        if site.name not in self._found:
-            self._found.append(site.name)
+        with PATCHING:
+            if site.name not in self._found:
+                self._found.append(site.name)
         grid, dtype = _exact_at_both_ends(search.video, tokens), attention_dtype(query.dtype, query.device)
         routes = runtime.routes(grid, query.device, dtype, query.shape[3], search.gradients, is_padded)
         if tokens >= 2 * search.video.tokens:
             routes = self._kept_dense(
                 routes, "some layers have as many other tokens as the video has; a Family can say where those lie"
             )
-        route, site.layer.record = runtime.start_call(routes, site.name, self._found.index(site.name))
-        search.calls.append((routes, FinishedCall(site.name, route, site.layer.record, 4 * query.numel() * tokens)))
+        call = search.calls[site.attention]
+        route, call.record = runtime.start_call(routes, site.name, self._found.index(site.name))
+        search.video_calls.append((routes, FinishedCall(site.name, route, call.record, 4 * query.numel() * tokens)))
         return Redirection(route, grid.video_end)
 
     def _count(self, forward: Forward) -> None:
         assert isinstance(forward, _Search)
         if not self._found:
             raise not_found(self.transformer, self._why_none(forward))
-        for routes, group in groupby(forward.calls, key=lambda entry: entry[0]):
+        for routes, group in groupby(forward.video_calls, key=lambda entry: entry[0]):
             self.runtime.finish_calls(routes, [call for _, call in group])
         found = [site for name in self._found for site in self.sites if site.name == name]
-        self.runtime.reached.update(site.name for site in found if site.layer.called)
+        self.runtime.run.reached.update(site.name for site in found if forward.calls[site.attention].called)
         for site in (site for site in found if site.name not in forward.shapes):
-            processor, layer = site.attention.processor, site.layer
-            if cause := why_not_intercepted(processor, layer) if layer.called else self._why_bypassed(site, UNTOUCHED):
+            processor, call = site.attention.processor, forward.calls[site.attention]
+            if cause := why_not_intercepted(processor, call) if call.called else self._why_bypassed(site, call):
                 self.runtime.warn(f"the patch was bypassed: {cause}")
         paths = ", ".join(dict.fromkeys(self._paths[site.path] for site in found))
         self.runtime.warn(
@@ -115,7 +117,7 @@ class SearchingPatch(Patch):
                 f"the video has {search.video.tokens} tokens, and no attention call is among all of them; the longest "
                 f"has {queries} queries and {keys} keys"
             )
-        causes = (why_not_intercepted(site.attention.processor, site.layer) for site in self.sites if site.layer.called)
+        causes = (why_not_intercepted(module.processor, call) for module, call in search.calls.items() if call.called)
         return next(filter(None, causes), "no processor ran")
 
 

@@ -31,8 +31,9 @@ class Patch1(Patch):
             family = next((ours for ours in FAMILIES.values() if ours.name == family.name), family)
         for site in state["sites"]:
             vars(site.layer).clear()
-            site.layer.start(None)
+            site.layer.__init__()
         del state["_planned"]
         sites = [vars(site) for site in state["sites"]]
         self.__class__ = Patch  # type: ignore[assignment]
-        self.__setstate__({**state, "runtime": runtime, "family": family, "sites": sites, "_forward": None})
+        state |= {"version": 1, "runtime": runtime, "family": family, "sites": sites, "_forward": None}
+        self.__setstate__(state)

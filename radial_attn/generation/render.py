@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from radial_attn.adapters.diffusers.internals import reset_step_cache
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.errors import RadialError
 from radial_attn.generation.job import Job
@@ -31,6 +32,8 @@ class Rendered:
 def render(pipe: Any, job: Job, prompt: str, seed: int, decode: bool = True) -> Rendered:
     generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device gets the same noise
     job.schedule.share_noise(pipe.scheduler, generator)
+    for transformer in transformers_of(pipe):
+        reset_step_cache(transformer)  # diffusers does so only when a call runs to its end
     stopwatch = Stopwatch(job.placement.synchronize)
     with stopwatch.watching(transformers_of(pipe)):
         output_type = "np" if decode else "latent"

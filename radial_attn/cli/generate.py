@@ -40,6 +40,9 @@ FLAGS: dict[str, Flags] = {
             metavar="FILE",
         ),
         "text_encoder_2": flag(str | None, "Like --text-encoder, for HunyuanVideo's CLIP.", metavar="FILE"),
+        "image_encoder": flag(
+            str | None, "Like --text-encoder, for an image-to-video model's CLIP, from clip_vision.", metavar="FILE"
+        ),
         "vae": flag(
             str | None, "A .safetensors file, as ComfyUI keeps it, to run in place of the model's VAE.", metavar="FILE"
         ),

@@ -75,14 +75,13 @@ class Checkpoint:
     def class_of(self, component: str) -> str | None:
         return _class_of(self.index, component)
 
-    def empty_transformer(self) -> Any:
-        """The transformer with no weights, but with the buffers that it computes for itself."""
-        import diffusers
-        from accelerate import init_empty_weights
+    def config_of(self, component: str) -> dict[str, Any]:
+        return _read_json(self.source, f"{component}/config.json")
 
-        kind, config = getattr(diffusers, self.preset.transformer_class), self.preset.config
-        with init_empty_weights(include_buffers=False):
-            return kind(**{name: config[name] for name in config.keys() & inspect.signature(kind).parameters})
+    def empty_transformer(self) -> Any:
+        import diffusers
+
+        return without_weights(getattr(diffusers, self.preset.transformer_class), self.preset.config)
 
     def files(self) -> list[Path]:
         """The index and the components' files, as far as they are on disk."""
@@ -140,6 +139,16 @@ def open_model(model: str | None) -> Checkpoint:
         return read_checkpoint(model)
     checkpoint = read_checkpoint(str(demo.FOLDER))
     return replace(checkpoint, preset=replace(checkpoint.preset, **demo.DEFAULTS))
+
+
+def without_weights(kind: Any, config: Mapping[str, Any]) -> Any:
+    """A model of diffusers or transformers with no weights, but with the buffers that it computes for itself."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False):
+        if hasattr(kind, "config_class"):
+            return kind(kind.config_class.from_dict(dict(config)))
+        return kind(**{name: config[name] for name in config.keys() & inspect.signature(kind.__init__).parameters})
 
 
 def is_hub_id(name: str) -> bool:

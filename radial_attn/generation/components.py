@@ -1,23 +1,28 @@
-"""Loading a checkpoint's parts, so that no weight is left random and no tokenizer differs from its file."""
+"""Loading a checkpoint's parts, so that no weight is left random or dropped, and no tokenizer differs from its file."""
 
 import inspect
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from radial_attn.errors import InputError, one_line
+from radial_attn.adapters.diffusers.model_tree import EXPERTS
+from radial_attn.errors import InputError
 from radial_attn.generation.checkpoint import Checkpoint
-from radial_attn.generation.download import fetch_component
-from radial_attn.generation.failures import explain
+from radial_attn.generation.download import fetch_component, safetensors_of
+from radial_attn.generation.empty_models import LIBRARIES, empty_model, model_class, refusing
 from radial_attn.generation.modular import assemble, is_modular
 from radial_attn.generation.tokenizing import QWEN_PROCESSORS, load_qwen_processor, true_to_its_file
-
-# An index names the models that belong to one of diffusers' pipelines by that pipeline's folder.
-_LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
+from radial_attn.generation.weights.bundles import Selection
+from radial_attn.generation.weights.filling import filled
+from radial_attn.generation.weights.finder import WeightFinder, is_unused
+from radial_attn.generation.weights.fit import Fit, misfit
+from radial_attn.generation.weights.model_file import ModelFile
+from radial_attn.generation.weights.stored import read_stored
+from radial_attn.generation.weights.weight import FileFault
 
 
 def load_components(
@@ -26,20 +31,29 @@ def load_components(
     dtypes: Mapping[str, torch.dtype],
     left_out: Iterable[str] = (),
     loaded: Mapping[str, Any] | None = None,
+    files: Iterable[ModelFile] = (),
 ) -> Any:
-    """The pipeline of class `kind`. `dtypes` is by component, with a `"default"`; `loaded` replaces components."""
+    """The pipeline of class `kind`. `dtypes` is by component, with a `"default"`.
+
+    The components in `loaded` and those in `files` take the places of the checkpoint's own, which are not downloaded.
+    """
     given: dict[str, Any] = {name: None for name in (*left_out, *checkpoint.absent_experts) if name in checkpoint.index}
     given |= loaded or {}
-    needed = {name: dtypes.get(name, dtypes["default"]) for name in checkpoint.components if name not in given}
-    variants = {name: fetch_component(checkpoint, name, dtype) for name, dtype in needed.items()}
+    in_files = {file.component: file for file in files}
+    dtype_of = {name: dtypes.get(name, dtypes["default"]) for name in checkpoint.components}
+    needed = [name for name in checkpoint.components if name not in given and name not in in_files]
+    variants = {name: fetch_component(checkpoint, name, dtype_of[name]) for name in needed}
+    folders = [_Folder.checked(checkpoint, name, variants[name]) for name in needed if model_class(checkpoint, name)]
+    given |= {folder.name: folder.load(dtype_of[folder.name]) for folder in folders}
+    given |= {name: file.load(checkpoint, dtype_of[name]) for name, file in in_files.items()}
+    for file in in_files.values():
+        file.load_connectors(given)
     # `from_pretrained` would print the whole of each model that it is given from such a folder.
     by_hand = is_modular(kind) or any(checkpoint.index[name][0] == "ltx2" for name in needed)
-    for name, dtype in needed.items():
-        if _model_class(checkpoint, name) is not None:
-            given[name] = _load(checkpoint, name, dtype, variants[name])
-        elif checkpoint.index[name][0] in _LIBRARIES and (name.startswith("tokenizer") or by_hand):
+    for name in needed:
+        if name not in given and checkpoint.index[name][0] in LIBRARIES and (name.startswith("tokenizer") or by_hand):
             given[name] = _load_without_weights(checkpoint, name)
-    with _refusing(checkpoint, "scheduler or processor"):
+    with refusing(checkpoint, "scheduler or processor"):
         if is_modular(kind):
             return assemble(kind, checkpoint.index, given)
         given = {name: given[name] for name in given.keys() & inspect.signature(kind).parameters}
@@ -48,57 +62,70 @@ def load_components(
 
 def load_model(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
     """One component that has weights."""
-    return _load(checkpoint, name, dtype, fetch_component(checkpoint, name, dtype))
+    return _Folder.checked(checkpoint, name, fetch_component(checkpoint, name, dtype)).load(dtype)
 
 
-def _load(checkpoint: Checkpoint, name: str, dtype: torch.dtype, variant: str | None) -> Any:
-    kind = _model_class(checkpoint, name)
-    precision = {"dtype" if checkpoint.index[name][0] == "transformers" else "torch_dtype": dtype}
-    with _refusing(checkpoint, name):
-        model, found = kind.from_pretrained(
-            checkpoint.folder / name, variant=variant, output_loading_info=True, **precision
-        )
-    if missing := sorted(found["missing_keys"]):
-        others = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise InputError(
-            f"the {name} of {checkpoint.source!r} would run with random weights: nothing was loaded for "
-            f"{missing[0]}{others}; check that its download is whole, and upgrade {checkpoint.index[name][0]}"
-        )
-    return model
+@dataclass(frozen=True)
+class _Folder:
+    """The folder of a component with weights. Its own library loads it, unless that would miss a name or a scale.
+
+    Attributes:
+        variant: Which of its sets of weights is read.
+        fit: The weights, if the library cannot load them.
+    """
+
+    checkpoint: Checkpoint
+    name: str
+    variant: str | None
+    fit: Fit | None
+
+    @classmethod
+    def checked(cls, checkpoint: Checkpoint, name: str, variant: str | None) -> "_Folder":
+        paths = safetensors_of(checkpoint, name, variant)
+        if not paths or checkpoint.config_of(name).get("quantization_config"):  # the library's own quantisation
+            return cls(checkpoint, name, variant, None)
+        with _naming(checkpoint, name):
+            weights = read_stored(paths, Selection("transformer" if name in EXPERTS else name)).weights
+            fit = Fit.of(weights, WeightFinder(empty_model(checkpoint, name)))
+            fault = fit.fault(_fix(checkpoint, name))
+            # The libraries rename some old weights of other components, so they have the last word on those.
+            if fault and (name in EXPERTS or not all(weight.is_plain for weight in weights.values())):
+                raise FileFault(fault)
+        return cls(checkpoint, name, variant, fit if fit.is_translated and not fault else None)
+
+    def load(self, dtype: torch.dtype) -> Any:
+        checkpoint, name = self.checkpoint, self.name
+        if self.fit is not None:
+            with _naming(checkpoint, name):
+                return filled(self.fit, self.fit.finder.model, dtype)
+        precision = {"dtype" if checkpoint.index[name][0] == "transformers" else "torch_dtype": dtype}
+        with refusing(checkpoint, name):
+            model, found = model_class(checkpoint, name).from_pretrained(
+                checkpoint.folder / name, variant=self.variant, output_loading_info=True, **precision
+            )
+        spare = [key for key in found["unexpected_keys"] if not is_unused(model, key)]
+        with _naming(checkpoint, name):
+            if fault := misfit(found["missing_keys"], spare, _fix(checkpoint, name)):
+                raise FileFault(fault)
+        return model
+
+
+def _fix(checkpoint: Checkpoint, name: str) -> str:
+    return f"check that its download is whole and matches its config.json, and upgrade {checkpoint.index[name][0]}"
+
+
+@contextmanager
+def _naming(checkpoint: Checkpoint, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileFault as fault:
+        raise InputError(f"the {name} of {checkpoint.source!r} cannot be used: {fault}") from fault
 
 
 def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:
     (library, class_name), folder = checkpoint.index[name][:2], checkpoint.folder / name
-    with _refusing(checkpoint, name):
+    with refusing(checkpoint, name):
         if class_name in QWEN_PROCESSORS:
             return load_qwen_processor(class_name, folder, with_pictures=name == "processor")
-        part = getattr(import_module(_LIBRARIES[library]), class_name).from_pretrained(folder)
+        part = getattr(import_module(LIBRARIES[library]), class_name).from_pretrained(folder)
         return true_to_its_file(part) if name.startswith("tokenizer") else part
-
-
-def _model_class(checkpoint: Checkpoint, name: str) -> Any:
-    """The class of a component, or None unless it is a model of diffusers or transformers."""
-    library, class_name = checkpoint.index[name][:2]
-    if library not in _LIBRARIES or name.startswith(("tokenizer", "image_processor", "processor")):
-        return None
-    with _refusing(checkpoint, name):
-        kind = getattr(import_module(_LIBRARIES[library]), class_name)
-    return kind if issubclass(kind, torch.nn.Module) else None
-
-
-@contextmanager
-def _refusing(checkpoint: Checkpoint, part: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            # Newer releases of diffusers prefer `dtype`, which older ones would ignore.
-            warnings.filterwarnings("ignore", message=".*torch_dtype", category=FutureWarning)
-            warnings.filterwarnings("ignore", message=".*weight_norm", category=FutureWarning)  # in sound models
-            warnings.filterwarnings("ignore", message=".*Importing `", category=FutureWarning)  # by the index's names
-            yield
-    except Exception as error:  # a missing or damaged file surfaces in many classes, from three libraries
-        if explain(error):
-            raise
-        raise InputError(
-            f"cannot load the model {checkpoint.source!r}: its {part} gives {one_line(error)}; "
-            "check that its download is whole"
-        ) from error

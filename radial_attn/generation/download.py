@@ -1,8 +1,11 @@
-"""Choosing the files of a checkpoint's component, and fetching only those from the Hugging Face Hub."""
+"""Fetching from the Hugging Face Hub: one named file, or only those files of a component that will be read."""
 
 import glob
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
 
 import torch
 
@@ -14,6 +17,34 @@ _VARIANTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32
 _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>bf16|fp16|fp32))?(?:-\d+-of-\d+)?\.(?P<format>safetensors|bin)")
 _INDEX = re.compile(r"[^.]+(?:\.(\w+))?\.(?P<format>safetensors|bin)\.index(?:\.(\w+))?\.json")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+_STEMS = ("model.", "model-", "diffusion_pytorch_model.", "diffusion_pytorch_model-")  # the libraries read no others
+_HUB_FILE = re.compile(r"hf://(?P<repository>[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
+_HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^?]+)(?:\?.*)?")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    revision: str | None
+    name: str
+
+    @classmethod
+    def named(cls, source: str) -> "HubFile | None":
+        """From `hf://OWNER/REPOSITORY/FILE`, or the address of the file's page. None for any other text."""
+        if page := _HUB_PAGE.fullmatch(source):
+            source = unquote(f"hf://{page[1]}@{page[2]}")
+        return cls(**found.groupdict()) if (found := _HUB_FILE.fullmatch(source)) else None
+
+    def download(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.repository, self.name, revision=self.revision))
+        except Exception as error:  # the Hub's client and its HTTP library share no base class
+            raise InputError(
+                f"{self.name} of {self.repository!r} could not be fetched from Hugging Face ({one_line(error)}); "
+                "check the name, the connection and `hf auth login`"
+            ) from error
 
 
 def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> str | None:
@@ -21,10 +52,9 @@ def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> st
 
     That is the one stored in `dtype`, else the plain one, else any; what is on disk comes before a download.
     """
-    on_disk = [path.name for path in (checkpoint.folder / name).glob("*")]
-    on_hub = [] if checkpoint.is_local else _listed(checkpoint, name, is_needed=not on_disk)
-    if checkpoint.index[name][0] == "transformers":  # a folder may also hold a copy under diffusers' names
-        on_disk, on_hub = ([file for file in files if not file.startswith("diffusion_")] for files in (on_disk, on_hub))
+    on_disk = _on_disk(checkpoint, name)
+    is_needed = not set(on_disk) - {"config.json"}
+    on_hub = [] if checkpoint.is_local else _own(checkpoint, name, _listed(checkpoint, name, is_needed))
     wanted = _VARIANTS[dtype], None
     choices = (
         variant
@@ -37,6 +67,22 @@ def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> st
         _download(checkpoint, name, [file for file in on_hub if file.endswith(_SMALL_FILES)])
         _download(checkpoint, name, _named_by_index(checkpoint, name, on_hub, variant))
     return variant
+
+
+def safetensors_of(checkpoint: Checkpoint, name: str, variant: str | None) -> list[Path]:
+    """The safetensors files that the component's library would read, once they have been fetched."""
+    files = [file for file in _on_disk(checkpoint, name) if file.startswith(_STEMS)]
+    named = sorted(_named_by_index(checkpoint, name, files, variant))
+    return [checkpoint.folder / name / file for file in named if file.endswith(".safetensors")]
+
+
+def _on_disk(checkpoint: Checkpoint, name: str) -> list[str]:
+    return _own(checkpoint, name, (path.name for path in (checkpoint.folder / name).glob("*")))
+
+
+def _own(checkpoint: Checkpoint, name: str, files: Iterable[str]) -> list[str]:
+    """The folder of a transformers model may also hold a copy of it under diffusers' names."""
+    return [file for file in files if checkpoint.index[name][0] != "transformers" or not file.startswith("diffusion_")]
 
 
 def _weights(files: list[str], variant: str | None) -> list[str]:

@@ -13,9 +13,10 @@ from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.errors import InputError
 from radial_attn.families import Preset
 from radial_attn.generation.checkpoint import Checkpoint, open_model
+from radial_attn.generation.empty_models import empty_model
 from radial_attn.generation.lora.adapter import Lora
-from radial_attn.generation.lora.file import CONFIG_FILES
 from radial_attn.generation.lora.record import LoraRecord
+from radial_attn.generation.lora.scales import CONFIG_FILES
 from radial_attn.generation.lora.sources import FLAGS, given_loras
 from radial_attn.generation.modular import check_limits, is_modular
 from radial_attn.generation.options import Options
@@ -24,10 +25,10 @@ from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.sampling import sampling_arguments
 from radial_attn.generation.savings import Savings
 from radial_attn.generation.schedule import Schedule
-from radial_attn.generation.single_file.sources import given_transformers, with_given_experts
 from radial_attn.generation.sizes import check_size, picture_size, whole_latent_frames
 from radial_attn.generation.step_cache import check_step_cache
 from radial_attn.generation.task import Task, choose_task
+from radial_attn.generation.weights.sources import given_files, with_given_experts
 from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
@@ -74,7 +75,7 @@ class Job:
         """Those of the model, the LoRAs and the calibration."""
         loras = (file for lora in self.loras for file in (lora.file, *map(lora.file.with_name, CONFIG_FILES)))
         calibration = self.settings.calibration
-        model = (*self.checkpoint.files(), *(transformer.file for transformer in self.savings.transformers))
+        model = (*self.checkpoint.files(), *(path for file in self.savings.files for path in file.paths))
         return [*model, *loras, None if calibration is None else Path(calibration)]
 
     def to_dict(self) -> dict[str, Any]:
@@ -164,7 +165,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     schedule = Schedule.of(options.scheduler, options.flow_shift, options.steps or preset.steps, checkpoint, task)
     if options.step_cache is not None:
         check_step_cache(checkpoint, task, ranks)
-    savings = Savings.of(options, given_transformers(options, checkpoint))  # late, as it may download
+    savings = Savings.of(options, given_files(options, checkpoint))  # late, as it may download
     savings.check(placement, settings.compile)
     _check_loras(loras, checkpoint, savings)
     return Job(
@@ -221,9 +222,10 @@ def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint
 
 def _check_loras(loras: list[Lora], checkpoint: Checkpoint, savings: Savings) -> None:
     model = checkpoint.empty_transformer() if loras else None
-    packed = {transformer.expert: transformer.packed for transformer in savings.transformers}
+    packed = {file.component: file.packed for file in savings.files}
     for lora in loras:
-        lora.check(model, packed.get(lora.expert))
+        others = {name: empty_model(checkpoint, name) for name in lora.other_components if checkpoint.class_of(name)}
+        lora.check(model, packed.get(lora.expert), others)
         if lora.is_dora and (savings.fp8_linears or packed.get(lora.expert)):
             raise InputError(
                 f"the LoRA {str(lora.file)!r} is a DoRA, which takes the norms of unquantised weights; "

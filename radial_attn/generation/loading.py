@@ -16,9 +16,9 @@ def load_pipeline(job: Job) -> Any:
     checkpoint, loading, savings = job.checkpoint, job.checkpoint.family.loading, job.savings
     dtypes = {"default": job.placement.dtype, **dict.fromkeys(loading.float32, torch.float32)}
     dtypes |= {"vae": savings.vae_dtype} if savings.vae_dtype else {}
-    loaded = {file.expert: file.load(checkpoint, job.placement.dtype) for file in savings.transformers}
-    loaded |= {"scheduler": job.schedule.scheduler(checkpoint)} if job.schedule.changes else {}
-    pipe = load_components(checkpoint, job.task.pipeline_class, dtypes, job.task.unused(checkpoint), loaded)
+    loaded = {"scheduler": job.schedule.scheduler(checkpoint)} if job.schedule.changes else {}
+    unused = job.task.unused(checkpoint)
+    pipe = load_components(checkpoint, job.task.pipeline_class, dtypes, unused, loaded, savings.files)
     if loading.after_loading is not None:
         loading.after_loading(pipe, checkpoint.preset)
     if job.guider:

@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from radial_attn.errors import InputError, positive_number, true_or_false, whole_number
+from radial_attn.errors import InputError, positive_number, resolve_size, true_or_false, whole_number
 from radial_attn.io.text import Prompt
 
 _MAX_STEPS = 1000  # the timesteps that these models were trained on
+# The options that give a file in place of the component of the same name.
+COMPONENT_FILES = ("transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae")
 
 
 class Offload(str, Enum):
@@ -49,6 +51,10 @@ class Options:
     model: str | None = None
     transformer: str | None = None
     transformer_2: str | None = None
+    text_encoder: str | None = None
+    text_encoder_2: str | None = None
+    image_encoder: str | None = None
+    vae: str | None = None
     output: Path | None = None
     negative_prompt: str | None = None
     image: Path | None = None
@@ -88,7 +94,7 @@ class Options:
     def of(cls, **keywords: Any) -> "Options":
         """From keywords as a caller gives them: any path may be a string, and a lone LoRA need not be in a list."""
         own = {option.name for option in fields(cls)} - {"settings"}
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = {name: value for name, value in resolve_size(keywords).items() if value is not None}
         settings = {name: value for name, value in given.items() if name not in own}
         return cls(**{name: converted(name, given[name]) for name in given.keys() & own}, settings=settings)
 
@@ -121,7 +127,7 @@ def converted(name: str, value: Any) -> Any:
         return tuple(os.fspath(of_type(name, item, str | os.PathLike, "a path or a name")) for item in items)
     if name in ("clips", "output", "image", "last_image", "video", "save_calibration", "cache"):
         return Path(of_type(name, value, str | os.PathLike, "a path"))
-    if name in ("transformer", "transformer_2"):
+    if name in COMPONENT_FILES:
         return os.fspath(of_type(name, value, str | os.PathLike, "a path"))
     if name in ("tile_vae", "fp8_linears", "gradient_checkpointing", "deterministic"):
         return true_or_false(name, value)

@@ -11,30 +11,30 @@ from radial_attn.backends.machine import arch_of
 from radial_attn.errors import InputError
 from radial_attn.generation.options import Offload, Options
 from radial_attn.generation.placement import Placement
-from radial_attn.generation.single_file.transformer import TransformerFile
 from radial_attn.generation.step_cache import enable_step_cache
+from radial_attn.generation.weights.model_file import ModelFile
 
 
 @dataclass(frozen=True)
 class Savings:
-    """The options of the same names. `transformers` has the files of `transformer` and `transformer_2`."""
+    """The options of the same names. `files` are those that take the places of the model's components."""
 
-    transformers: tuple[TransformerFile, ...] = ()
+    files: tuple[ModelFile, ...] = ()
     fp8_linears: bool = False
     step_cache: float | None = None
     vae_dtype: torch.dtype | None = None
 
     @classmethod
-    def of(cls, options: Options, transformers: tuple[TransformerFile, ...]) -> "Savings":
+    def of(cls, options: Options, files: tuple[ModelFile, ...]) -> "Savings":
         vae_dtype = getattr(torch, options.vae_dtype.value) if options.vae_dtype else None
-        return cls(transformers, options.fp8_linears, options.step_cache, vae_dtype)
+        return cls(files, options.fp8_linears, options.step_cache, vae_dtype)
 
     def check(self, placement: Placement, compile: bool) -> None:
         """Refuse what would fail once the weights are loaded."""
         from diffusers.hooks import group_offloading
 
         moves_fp8 = hasattr(group_offloading, "_is_torchao_tensor")
-        packings = {packing for file in self.transformers for packing in file.packed.values()}
+        packings = {packing for file in self.files for packing in file.packed.values()}
         if self.fp8_linears:
             if "GGUF" in packings:
                 raise InputError("--fp8-linears would quantise GGUF weights again; give an fp8 or a 16-bit file")
@@ -61,8 +61,10 @@ class Savings:
 
     def to_dict(self) -> dict[str, Any]:
         """Only what is set, since the names of a batch's files come from this."""
+        files = [record for file in self.files for record in file.records()]
         record = {
-            "transformers": [file.to_dict() for file in self.transformers],
+            "transformers": [record for record in files if "expert" in record],
+            "components": [record for record in files if "expert" not in record],
             "fp8_linears": self.fp8_linears,
             "step_cache": self.step_cache,
             "vae_dtype": self.vae_dtype and str(self.vae_dtype).removeprefix("torch."),

@@ -72,7 +72,6 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
         ("--guidance", options.guidance, task.takes("guidance_scale") or "guider" in checkpoint.index, False),
         ("--negative-prompt", options.negative_prompt or None, task.takes("negative_prompt"), False),
         ("--guidance-2", options.guidance_2, checkpoint.index.get("boundary_ratio") is not None, False),
-        ("--lora", options.lora or options.lora_2 or None, hasattr(task.pipeline_class, "load_lora_weights"), False),
         ("--true-cfg", options.true_cfg, task.takes("true_cfg_scale"), False),
         ("--height", options.height, task.takes("height"), False),
         ("--width", options.width, task.takes("width"), False),

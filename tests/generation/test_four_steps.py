@@ -16,10 +16,11 @@ from safetensors.torch import save_file
 from radial_attn.adapters.fp8 import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
+from tests.authors import wan_name
 from tests.published import PUBLISHED, cache_stand_in, hub_folder
-from tests.single_files import authors_name, finish_gguf
+from tests.single_files import finish_gguf
 
-SCRIPT = Path(__file__).parents[2] / "models" / "wan2.2-4step" / "run.sh"
+RECIPES = Path(__file__).parents[2] / "models"
 CAP = 22 * 2**30  # a 24 GB card also holds the CUDA context and a desktop
 Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 
@@ -39,7 +40,7 @@ def write_expert_and_lora(model, expert, lora):
     packed = {f"{name}.weight" for name in block_linears(model)}
     writer, factors = gguf.GGUFWriter(expert, "wan"), {}
     for name, weight in model.state_dict().items():
-        key = authors_name(name)
+        key = wan_name(name)
         if name in packed:
             kind = Q6_K if key.endswith((".v.weight", "ffn.2.weight")) else Q4_K
             writer.add_tensor(key, random_blocks(*weight.shape, kind), raw_dtype=kind)
@@ -51,15 +52,29 @@ def write_expert_and_lora(model, expert, lora):
     save_file(factors, lora)
 
 
+def command_line(recipe, folder):
+    """By flag, the values that a recipe's script gives `radial-attn generate`."""
+    (folder / "radial-attn").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
+    (folder / "radial-attn").chmod(0o755)
+    environment = {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    words = subprocess.check_output([RECIPES / recipe / "run.sh"], env=environment, text=True).splitlines()
+    assert words[0] == "generate"
+    return dict(zip(words[1::2], words[2::2], strict=True))
+
+
+def in_hub_cache(cache, source):
+    """Where the Hub's client keeps the file `hf://OWNER/REPOSITORY/FILE`."""
+    owner, name, file = source.removeprefix("hf://").split("/", 2)
+    path = hub_folder(cache, f"{owner}/{name}") / file
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 @pytest.fixture
 def recipe(cli, tmp_path, monkeypatch):
     """Runs the script's command line in this process, on a transformer of the given config."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    (tmp_path / "radial-attn").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    (tmp_path / "radial-attn").chmod(0o755)
-    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    words = subprocess.run([SCRIPT], env=path, capture_output=True, text=True, check=True).stdout.splitlines()
-    given = dict(zip(words[1::2], words[2::2], strict=True))
+    given = command_line("wan2.2-4step", tmp_path)
 
     def run(config, pipe, *flags):
         with torch.device("meta"):
@@ -70,12 +85,10 @@ def recipe(cli, tmp_path, monkeypatch):
             next((folder / expert).glob("*.safetensors")).unlink()
         write_expert_and_lora(model, tmp_path / "expert", tmp_path / "lora")
         for second in ("", "-2"):
-            owner, name, file = given[f"--transformer{second}"].removeprefix("hf://").split("/", 2)
-            lora = hub_folder(tmp_path, given[f"--lora{second}"]) / given[f"--lora{second}-name"]
-            for link, target in ((hub_folder(tmp_path, f"{owner}/{name}") / file, "expert"), (lora, "lora")):
-                link.parent.mkdir(exist_ok=True)
-                link.symlink_to(tmp_path / target)
-        result = cli(words, *flags)
+            lora = f"hf://{given[f'--lora{second}']}/{given[f'--lora{second}-name']}"
+            in_hub_cache(tmp_path, given[f"--transformer{second}"]).symlink_to(tmp_path / "expert")
+            in_hub_cache(tmp_path, lora).symlink_to(tmp_path / "lora")
+        result = cli("generate", [word for pair in given.items() for word in pair], *flags)
         assert result.status == 0, result.err
         return result
 

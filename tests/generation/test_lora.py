@@ -63,6 +63,12 @@ def test_several_loras_each_with_its_strength_and_expert(generate, flags, first,
     assert (strengths(pipe.transformer).get(LAYER), strengths(pipe.transformer_2).get(LAYER)) == (first, second)
 
 
+def test_hunyuan_video_15_takes_a_lora_though_its_pipeline_has_no_loader(generate):
+    write_lora("a.safetensors", layer := "transformer_blocks.0.attn.to_v")
+    (pipe,) = generate("--lora a.safetensors --lora-scale 0.5 --steps 1", model="hunyuan15").pipes
+    assert strengths(pipe.transformer) == {layer: [0.5]}
+
+
 def test_two_loras_add_up(generate):
     write_lora("a.safetensors")
     twice = generate("--lora a.safetensors --lora a.safetensors --lora-scale 0.25 --lora-scale 0.5").frames.astype(int)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from radial_attn.errors import InputError
 from radial_attn.generation.lora.adapter import Lora, load_loras
 from tests import tiny
 from tests.adapters.oracle import assert_same, forward
@@ -170,6 +171,8 @@ PAIR = {
     [
         ("lora_adapter_metadata", {f"transformer.{name}": value for name, value in PEFT.items()}, (3, 0.5)),
         ("lora_config", {"r": RANK, "lora_alpha": 8}, (4, 4)),
+        ("alpha", 1, (0.5, 0.5)),
+        ("transformer.lora_alpha", 6, (3, 3)),
         ("adapter_config.json", {**PEFT, "use_rslora": True}, (6 / math.sqrt(RANK), 1 / math.sqrt(RANK))),
         ("lora_config.json", {"step": 9, "lora_params": {"lora_rank": RANK, "lora_alpha": 1}}, (0.5, 0.5)),
     ],
@@ -195,9 +198,79 @@ def test_a_lora_that_diffusers_saved_gives_what_diffusers_loads(tmp_path, option
     assert_same(forward(pipe.transformer, frames=2), forward(stock.transformer, frames=2))
 
 
-def test_layers_that_the_model_lacks_are_named(tmp_path):
-    extra = {f"blocks.0.cross_attn.k_img.{half}": t for half, t in zip(AB, (DOWN, UP), strict=True)}
-    extra |= {"patch_embedding.diff": noise(32, 36, 1, 2, 2), "text_encoder.x.lora_A.weight": noise(1, 1)}
-    with pytest.warns(UserWarning) as caught:
+def halves(layer, down=DOWN, up=UP):
+    return {f"{layer}.{half}": tensor.clone() for half, tensor in zip(AB, (down, up), strict=True)}
+
+
+def test_a_bare_alpha_gives_way_to_the_layers_own(tmp_path):
+    lora = saved(tmp_path, PAIR | {"transformer.blocks.0.attn1.to_q.alpha": torch.tensor(4)}, metadata={"alpha": "1"})
+    want = {"blocks.0.attn1.to_q.weight": 2 * UP @ DOWN, "blocks.0.attn1.to_k.weight": UP @ DOWN}
+    assert_changes(changes(tiny.wan(), lora), want)
+
+
+def test_mochis_trainer_keeps_its_alphas_in_the_metadata(tmp_path):
+    tensors = {"blocks.0.attn.proj_x.lora_A": DOWN, "blocks.0.attn.proj_x.lora_B": UP}
+    metadata = {"kwargs": json.dumps({"qkv_proj_lora_alpha": 8, "out_proj_lora_alpha": 1})}
+    want = {"transformer_blocks.0.attn1.to_out.0.weight": UP @ DOWN / RANK}
+    assert_changes(changes(tiny.mochi(), saved(tmp_path, tensors, metadata=metadata)), want)
+
+
+def test_an_image_to_video_lora_runs_on_a_text_model_without_its_layers_for_the_picture(tmp_path):
+    extra = halves("blocks.0.cross_attn.k_img") | {"patch_embedding.diff": noise(32, 36, 1, 2, 2)}
+    with pytest.warns(UserWarning, match="2 layers of the LoRA"):
         assert len(changes(tiny.wan(), saved(tmp_path, PAIR | extra))) == 2
-    assert "2 layers of the LoRA" in str(caught[0].message) and "text encoder" in str(caught[1].message)
+
+
+def test_a_text_to_video_lora_changes_the_videos_channels_of_an_image_model(tmp_path):
+    difference = noise(32, 16, 1, 2, 2)
+    want = {"patch_embedding.weight": torch.cat([difference, torch.zeros(32, 20, 1, 2, 2)], 1)}
+    assert_changes(changes(tiny.wan_i2v(), saved(tmp_path, {"patch_embedding.diff": difference})), want)
+
+
+def test_a_layers_name_does_not_match_those_that_end_in_it(tmp_path):
+    pipe = tiny.hunyuan()
+    load_loras(pipe, (saved(tmp_path, halves("transformer.proj_out", up=noise(16, RANK))),))
+    assert [name for name, part in pipe.transformer.named_modules() if hasattr(part, "lora_A")] == ["proj_out"]
+
+
+@pytest.mark.parametrize(
+    ("key", "part", "layer"),
+    [
+        ("text_encoder.layers.1.mlp.up_proj", "text_encoder", "layers.1.mlp.up_proj"),
+        (
+            "text_encoders.llama.transformer.model.layers.0.self_attn.q_proj",
+            "text_encoder",
+            "layers.0.self_attn.q_proj",
+        ),
+        ("lora_te2_text_model_encoder_layers_1_mlp_fc1", "text_encoder_2", "encoder.layers.1.mlp.fc1"),
+    ],
+)
+def test_a_text_encoders_part_is_merged_into_it(tmp_path, key, part, layer):
+    pipe, down, up = tiny.hunyuan(), noise(RANK, 16), noise(16, RANK) + 1
+    (weight,) = (weight for name, weight in getattr(pipe, part).named_parameters() if name.endswith(f"{layer}.weight"))
+    want, lora = weight + 0.5 * up @ down, saved(tmp_path, halves(key, down, up), 0.5)
+    lora.check(pipe.transformer, others={part: getattr(pipe, part)})
+    load_loras(pipe, (lora,))
+    torch.testing.assert_close(weight, want)
+
+
+@pytest.mark.parametrize(
+    ("extra", "metadata", "cause"),
+    [
+        (halves("blocks.7.self_attn.q"), {}, "1 of its layers, such as blocks.7.self_attn.q, are not in this model"),
+        (halves("vace_blocks.0.self_attn.q"), {}, "such as vace_blocks.0.self_attn.q, are not in this model"),
+        (halves("text_encoder.x"), {}, "such as x, are not in this model"),
+        (halves("blocks.0.to_gate_compress"), {}, "trained with VSA"),
+        ({"blocks.0.attn1.proj_l.weight": UP}, {}, "trained with SLA"),
+        (halves("blocks.0.self_attn.q"), {}, "several adapters for blocks.0.attn1.to_q"),
+        ({"head.head.set_weight": UP}, {}, "replaces whole layers"),
+        ({"blocks.0.self_attn.norm_q.diff_b": noise(32)}, {}, "which has none here"),
+        ({"blocks.0.ffn.0.diff": noise(32, 8)}, {}, "other sizes"),
+        ({"transformer.blocks.0.attn1.to_q.lora_magnitude_vector": noise(32)}, {}, "lacks the magnitudes"),
+        ({}, {"alpha": "auto"}, "its alpha cannot be read"),
+        ({}, {"lora_config": '{"init_lora_weights": "pissa"}'}, "changes the model's own weights"),
+    ],
+)
+def test_a_lora_that_would_run_in_part_or_wrongly_is_refused(tmp_path, extra, metadata, cause):
+    with pytest.raises(InputError, match=cause):
+        saved(tmp_path, PAIR | extra, metadata=metadata).check(tiny.wan_transformer())

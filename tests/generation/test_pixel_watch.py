@@ -17,7 +17,7 @@ def test_the_picture_shows_what_the_pixel_kept_and_the_video_is_unchanged(cli, m
     plain, watched = cli(RUN, "--warmup-density 0.5"), cli(RUN, "--warmup-density 0.5 --query 170,20,18")
     assert np.array_equal(plain.frames, watched.frames)
     assert plain.out.partition("  time  ")[0] == watched.out.partition("  time  ")[0]
-    assert "Wrote output-query.png" in watched.out and Image.open("output-query.png").width > 800
+    assert "Wrote output-2-query.png" in watched.out and Image.open("output-2-query.png").width > 800
     (shares,) = drawn
     assert sorted(shares) == [0, 4, 8, 12, 16, 18, 24, 28, 32, 36, 40]
     assert sum(share.sum() for share in shares.values()) == pytest.approx(2 * 128 + 32)  # of 11 x 96 tokens

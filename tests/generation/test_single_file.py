@@ -14,12 +14,14 @@ from safetensors.torch import load_file, save_file
 
 from radial_attn.generation.checkpoint import read_checkpoint
 from radial_attn.generation.components import load_model
-from radial_attn.generation.single_file.transformer import TransformerFile
-from radial_attn.generation.single_file.weights import read_weights
+from radial_attn.generation.weights.finder import WeightFinder
+from radial_attn.generation.weights.fit import Fit
+from radial_attn.generation.weights.model_file import ModelFile
+from radial_attn.generation.weights.stored import read_stored
 from tests import tiny
 from tests.generation.test_lora import write_lora
 from tests.published import hub_folder
-from tests.single_files import finish_gguf, write_gguf, write_safetensors
+from tests.single_files import finish_gguf, json_tensor, write_gguf, write_safetensors
 
 E4M3 = torch.float8_e4m3fn
 KINDS = {
@@ -46,7 +48,7 @@ def distance(a, b):
 def test_a_file_runs_as_the_weights_that_it_stands_for_and_stays_small(saved, tmp_path, name):
     oracle, checkpoint = tiny.wan_transformer(), read_checkpoint(str(saved("wan")))
     oracle.load_state_dict(KINDS[name](weights(), tmp_path / name))
-    file = TransformerFile.checked(tmp_path / name, "transformer", checkpoint)
+    file = ModelFile.checked("transformer", (tmp_path / name,), checkpoint)
     model = file.load(checkpoint, torch.float32)
     inputs = torch.randn(1, 16, 2, 4, 4), torch.tensor([500]), torch.randn(1, 4, tiny.WIDTH)
     tolerance = 2e-3 if "gguf" in name.lower() else 1e-5  # diffusers unpacks GGUF's blocks in float16
@@ -59,7 +61,7 @@ def test_a_file_runs_as_the_weights_that_it_stands_for_and_stays_small(saved, tm
 def test_a_file_with_diffusers_names_loads_in_the_precisions_that_a_folder_does(saved, name):
     checkpoint = read_checkpoint(str(saved(name)))
     (path,) = (saved(name) / "transformer").glob("*.safetensors")
-    ours = TransformerFile.checked(path, "transformer", checkpoint).load(checkpoint, torch.bfloat16)
+    ours = ModelFile.checked("transformer", (path,), checkpoint).load(checkpoint, torch.bfloat16)
     theirs = load_model(checkpoint, "transformer", torch.bfloat16)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()), atol=0, rtol=0)
@@ -69,9 +71,17 @@ def test_scales_follow_the_rows_of_a_layer_that_diffusers_splits(tmp_path):
     joined, scale = torch.randn(96, 32).to(E4M3), torch.rand(96, 1)
     layer = "double_blocks.0.img_attn_qkv"
     save_file({f"{layer}.weight": joined, f"{layer}.weight_scale": scale}, tmp_path / "a.safetensors")
-    read = read_weights(tmp_path / "a.safetensors", tiny.hunyuan_transformer())
+    read = Fit.of(read_stored([tmp_path / "a.safetensors"]).weights, WeightFinder(tiny.hunyuan_transformer())).weights
     parts = [read[f"transformer_blocks.0.attn.to_{x}.weight"].unpacked(torch.float32) for x in "qkv"]
     assert torch.equal(torch.cat(parts), joined.float() * scale)
+
+
+def test_fp8_that_is_stored_as_bytes_is_read_by_the_format_in_the_header(tmp_path):
+    values, header = torch.randn(4, 4).to(E4M3), json.dumps({"layers": {"a": {"format": "float8_e4m3fn"}}})
+    tensors = {"a.weight": values.view(torch.uint8), "a.weight_scale": torch.tensor(3.0)}
+    save_file(tensors, tmp_path / "a.safetensors", {"_quantization_metadata": header})
+    read = read_stored([tmp_path / "a.safetensors"]).weights["a.weight"]
+    assert torch.equal(read.unpacked(torch.float32), 3 * values.float())
 
 
 @pytest.mark.slow
@@ -172,6 +182,12 @@ def test_what_cannot_run_is_refused_before_any_weights_load(generate):
     packed = {f"{layer}.weight": torch.zeros(32, 32, dtype=torch.int8), f"{layer}.weight_scale": torch.ones(32, 1)}
     save_file(whole | packed, "int8.safetensors")
     save_file(whole | {f"{layer}.weight_scale_inv": torch.ones(1)}, "inverse.safetensors")
+    fp8 = {f"{layer}.weight": torch.zeros(32, 32).to(E4M3)}
+    rotated = {f"{layer}.comfy_quant": json_tensor({"format": "float8_e4m3fn", "convrot": True})}
+    save_file(whole | fp8 | rotated, "rotated.safetensors")
+    save_file(whole | fp8, "nvfp4.safetensors", {"_quantization_metadata": json.dumps({"layers": {layer: "nvfp4"}})})
+    save_file(whole | fp8 | {f"{layer}.weight_scale": torch.ones(32, 1, dtype=torch.uint8)}, "mxfp8.safetensors")
+    save_file(whole | fp8 | {f"{layer}.weight_scale": torch.ones(1, 32)}, "columns.safetensors")
     save_file({f"{layer}.diff": torch.ones(32, 32)}, "diff.safetensors")
     halves = {f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": torch.ones(32, 2)}
     save_file(halves | {f"{layer}.lora_magnitude_vector": torch.ones(32)}, "dora.safetensors")
@@ -187,7 +203,11 @@ def test_what_cannot_run_is_refused_before_any_weights_load(generate):
         "rare.gguf": "cannot run its IQ2_XXS weights",
         "lora.safetensors": "give it as --lora",
         "int8.safetensors": "quantised in another way",
-        "inverse.safetensors": "such as blocks.0.attn1.to_q.weight_scale_inv",
+        "rotated.safetensors": "in float8_e4m3fn with convrot",
+        "nvfp4.safetensors": "its blocks.0.self_attn.q, in nvfp4,",
+        "mxfp8.safetensors": "quantised in another way",
+        "columns.safetensors": "quantised in another way",
+        "inverse.safetensors": "such as blocks.0.self_attn.q.weight_scale_inv",
         "a.gguf --transformer-2 a.gguf": "takes no --transformer-2",
         "a.gguf --fp8-linears": "would quantise GGUF weights again",
         "a.gguf --lora diff.safetensors": "which is stored in GGUF",
@@ -196,4 +216,4 @@ def test_what_cannot_run_is_refused_before_any_weights_load(generate):
     }.items():
         generate("--transformer", flags).assert_refused(cause)
     generate("--transformer a.gguf", model="mochi", size="").assert_refused("it is no MochiTransformer3DModel")
-    generate("--transformer a.gguf", model="cogvideox", size="").assert_refused("diffusers converts no others")
+    generate("--transformer a.gguf", model="cogvideox", size="").assert_refused("it is no CogVideoXTransformer3DModel")

@@ -1,9 +1,10 @@
-"""`Lora`: a file with its strength and expert, checked against an empty model and then loaded into the real one."""
+"""`Lora`: a file with its strength and expert, checked against empty models and then loaded into the real ones."""
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,35 +13,29 @@ import torch
 from torch import Tensor
 
 from radial_attn.errors import InputError
-from radial_attn.generation.lora.file import LoraFile, Update
-from radial_attn.generation.lora.layer_names import LayerFinder
+from radial_attn.generation.lora.changes import Change, Changes
+from radial_attn.generation.lora.file import LoraFile
+from radial_attn.generation.weights.finder import WeightFinder
+from radial_attn.generation.weights.fit import known_cause
+from radial_attn.generation.weights.weight import FileFault
 from radial_attn.io.files import file_sha256
 
 _PEFT_NAMES = {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
 
 
-@dataclass
-class _Fitted:
-    """A LoRA under one model's names.
-
-    Attributes:
-        adapters: By linear layer, the tensors that PEFT takes, and their scale.
-        differences: By parameter, what is added to it at a strength of 1.
-        left_out: The file's layers that the model lacks.
-    """
-
-    adapters: dict[str, Update] = field(default_factory=dict)
-    differences: list[tuple[str, Tensor]] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class Lora:
-    """`expert` is the name of the pipeline's component that takes it."""
+    """One use of a file.
+
+    Attributes:
+        expert: The name of the transformer that takes it.
+        is_second_half: Whether the file also goes on the other expert, which then brings its text encoder's part.
+    """
 
     file: Path
     scale: float
     expert: str = "transformer"
+    is_second_half: bool = False
 
     @cached_property
     def content(self) -> LoraFile:
@@ -48,63 +43,50 @@ class Lora:
 
     @property
     def is_dora(self) -> bool:
-        return any("magnitude" in update.parts for _, update in self.content.updates)
+        return any("magnitude" in update.parts for update in self.content.updates)
 
-    def check(self, model: Any, packed: Mapping[str, str] | None = None) -> None:
-        """Raise unless it fits the model, which may hold no weights, and warn of any part that will have no effect.
+    @property
+    def other_components(self) -> tuple[str, ...]:
+        """The components beside its transformer that it may change, if a pipeline has them."""
+        has_text = any(update.is_for_text for update in self.content.updates)
+        return ("connectors", "text_encoder", "text_encoder_2") if has_text else ("connectors",)
 
-        `packed` names the weights that will be quantised, and says how.
+    def check(
+        self, model: Any, packed: Mapping[str, str] | None = None, others: Mapping[str, Any] | None = None
+    ) -> None:
+        """Raise unless every one of its layers fits.
+
+        Args:
+            model: The transformer, which may hold no weights.
+            packed: The names of the weights that will be quantised, and how.
+            others: By name, those of `other_components` that the pipeline has.
         """
-        fitted, name = self._fit(LayerFinder(model)), repr(str(self.file))
-        if not fitted.adapters and not fitted.differences:
-            example = f", such as {fitted.left_out[0]!r}," if fitted.left_out else ""
-            raise InputError(
-                f"the LoRA {name} names none of the model's layers: its names{example} are in an unknown layout, or "
-                f"belong to another architecture than {type(model).__name__}"
-            )
-        if packed and (touched := next((weight for weight, _ in fitted.differences if weight in packed), None)):
-            raise InputError(
-                f"the LoRA {name} adds a full difference to {touched}, which is stored in {packed[touched]}; "
-                "use it with a 16-bit transformer"
-            )
-        if fitted.left_out:
+        try:
+            changes = self._changes(self._finders(model, others or {}))
+            _check(changes, type(model).__name__, packed or {})
+        except FileFault as fault:
+            raise InputError(f"cannot use the LoRA {str(self.file)!r}: {fault}") from fault
+        if changes.for_images:
             warnings.warn(
-                f"{len(fitted.left_out)} layers of the LoRA {name}, such as {fitted.left_out[0]}, are not in this "
-                "model and are left out; it was probably made for another variant",
+                f"{len(changes.for_images)} layers of the LoRA {str(self.file)!r}, such as {changes.for_images[0]}, "
+                "take in the picture of an image-to-video model; this model has no such layers, so they are left out",
                 stacklevel=2,
             )
-        if self.content.text_keys:
-            warnings.warn(f"the LoRA {name} also changes a text encoder, and that part is left out", stacklevel=2)
 
     @torch.no_grad()
-    def load(self, model: Any, adapter_name: str) -> bool:
+    def load(self, pipe: Any, adapter_name: str) -> bool:
         """Add the differences at this strength, and the low-rank part as an adapter. False if there is no such part."""
-        finder = LayerFinder(model)
-        fitted = self._fit(finder)
-        for name, difference in fitted.differences:
-            weight = finder.weights[name]
-            weight.data = (weight.float() + self.scale * difference).to(weight.dtype)
-        if not fitted.adapters:
-            return False
-        state: dict[str, Tensor] = {}
-        ranks, alphas = {}, {}
-        for layer, update in fitted.adapters.items():
-            dtype, pattern = finder.weights[f"{layer}.weight"].dtype, f"^{re.escape(layer)}"
-            dtype = dtype if dtype.is_floating_point else model.dtype  # GGUF's blocks are bytes
-            state |= {f"{layer}.{_PEFT_NAMES[part]}": t.to(dtype, copy=True) for part, t in update.parts.items()}
-            ranks[pattern] = len(update.parts["down"])
-            alphas[pattern] = update.scale * ranks[pattern]
-        config = {
-            "target_modules": list(fitted.adapters),
-            "rank_pattern": ranks,
-            "alpha_pattern": alphas,
-            "use_dora": any("magnitude" in update.parts for update in fitted.adapters.values()),
-        }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-            warnings.filterwarnings("ignore", message="TorchaoLoraLinear was instantiated")  # it is never merged
-            model.load_lora_adapter(state, None, adapter_name=adapter_name, metadata=config, low_cpu_mem_usage=True)
-        return True
+        model = getattr(pipe, self.expert)
+        others = {name: part for name in self.other_components if (part := getattr(pipe, name, None)) is not None}
+        finders = self._finders(model, others)
+        changes = self._changes(finders).found
+        for change in changes:
+            for name, difference in change.differences().items():
+                weight = finders[change.component].weights[name]
+                weight.data = (weight.float() + self.scale * difference.reshape(weight.shape)).to(weight.dtype)
+        if adapters := [change for change in changes if change.is_adapter]:
+            _add_adapter(finders[self.expert], adapters, adapter_name)
+        return bool(adapters)
 
     def to_dict(self) -> dict[str, Any]:
         record = {"file": self.file.name, "sha256": self._sha256, "scale": self.scale, "expert": self.expert}
@@ -115,57 +97,71 @@ class Lora:
     def _sha256(self) -> str:
         return file_sha256(self.file)
 
-    def _fit(self, finder: LayerFinder) -> _Fitted:
-        fitted = _Fitted()
-        for layer, update in self.content.updates:
-            if update.expert in (None, self.expert) and not self._fit_layer(finder, layer, update, fitted):
-                fitted.left_out.append(layer)
-        return fitted
+    def _finders(self, model: Any, others: Mapping[str, Any]) -> dict[str, WeightFinder]:
+        return {name: WeightFinder(part) for name, part in {self.expert: model, **others}.items()}
 
-    def _fit_layer(self, finder: LayerFinder, layer: str, update: Update, fitted: _Fitted) -> bool:
-        """Add one of the file's layers to `fitted`, unless the model lacks it."""
-        if not (targets := finder.find(layer)):
-            return False
-        parts, height = dict(update.parts), sum(map(len, targets.values()))
-        shape = finder.shapes[next(iter(targets))][1:]
-        if "down" in parts and (len(shape) != 1 or parts["down"].dim() != 2):  # a convolution, which is small
-            product = parts.pop("up").float().flatten(1) @ parts.pop("down").float().flatten(1)
-            parts["weight_diff"] = parts.get("weight_diff", product * 0).float().flatten(1) + update.scale * product
-        if "up_bias" in parts:
-            parts["bias_diff"] = parts.get("bias_diff", 0) + update.scale * parts.pop("up_bias").float()
-
-        rows_fit = all(tensor.dim() and len(tensor) == height for part, tensor in parts.items() if part != "down")
-        if not rows_fit or ("down" in parts and parts["down"].shape[1:] != shape):
-            raise InputError(
-                f"the LoRA {str(self.file)!r} does not fit: its layers, such as {layer}, have other sizes; "
-                "give one made for this model"
-            )
-        if "weight_diff" in parts and parts["weight_diff"][0].numel() != shape.numel():
-            return False  # the patch embeddings of text-to-video and image-to-video models differ in their inputs
-        if "bias_diff" in parts and any(_bias_of(name) not in finder.weights for name in targets):
-            return False
-
-        for name, rows in targets.items():
-            is_whole = len(rows) == height and rows[0] == 0
-            own = {part: tensor if is_whole or part == "down" else tensor[rows] for part, tensor in parts.items()}
-            if "weight_diff" in own:
-                fitted.differences.append((name, own.pop("weight_diff").float().reshape(len(rows), *shape)))
-            if "bias_diff" in own:
-                fitted.differences.append((_bias_of(name), own.pop("bias_diff").float()))
-            if own:
-                fitted.adapters[name.removesuffix(".weight")] = Update(own, update.scale)
-        return True
+    def _changes(self, finders: Mapping[str, WeightFinder]) -> Changes:
+        own = (update for update in self.content.updates if update.expert in (None, self.expert))
+        return Changes.of((update for update in own if not (self.is_second_half and update.is_for_text)), finders)
 
 
 def load_loras(pipe: Any, loras: tuple[Lora, ...]) -> None:
     for expert in dict.fromkeys(lora.expert for lora in loras):
-        model, scales = getattr(pipe, expert), {}
+        scales = {}
         for number, lora in enumerate(loras):
-            if lora.expert == expert and lora.load(model, f"adapter{number}"):
+            if lora.expert == expert and lora.load(pipe, f"adapter{number}"):
                 scales[f"adapter{number}"] = lora.scale
         if scales:
-            model.set_adapters(list(scales), list(scales.values()))
+            getattr(pipe, expert).set_adapters(list(scales), list(scales.values()))
 
 
-def _bias_of(weight: str) -> str:
-    return weight.removesuffix("weight") + "bias"
+def _check(changes: Changes, model_name: str, packed: Mapping[str, str]) -> None:
+    if cause := known_cause(changes.unknown):
+        raise FileFault(cause)
+    if not changes.found:
+        example = "".join(f", such as {layer!r}," for layer in (*changes.unknown, *changes.for_images)[:1])
+        raise FileFault(
+            f"it names none of the model's layers: its names{example} are in an unknown layout, or belong to another "
+            f"architecture than {model_name}"
+        )
+    if changes.unknown:
+        raise FileFault(
+            f"{len(changes.unknown)} of its layers, such as {changes.unknown[0]}, are not in this model, and the rest "
+            "alone would not do what it was trained to; give the --model that it was made for"
+        )
+    adapters = [change for change in changes.found if change.is_adapter]
+    if twice := [name for name, count in Counter(change.weight for change in adapters).items() if count > 1]:
+        raise FileFault(f"it holds several adapters for {twice[0]}; save each in a file of its own")
+    if len({"magnitude" in change.parts for change in adapters}) > 1:
+        plain = next(change.weight for change in adapters if "magnitude" not in change.parts)
+        raise FileFault(f"it is a DoRA, and lacks the magnitudes of {plain}; save or download the file again")
+    for change in changes.found:
+        if change.component.startswith("transformer") and "weight_diff" in change.parts and change.weight in packed:
+            raise FileFault(
+                f"it adds a full difference to {change.weight}, which is stored in {packed[change.weight]}; "
+                "use it with a 16-bit transformer"
+            )
+
+
+def _add_adapter(finder: WeightFinder, changes: list[Change], adapter_name: str) -> None:
+    state: dict[str, Tensor] = {}
+    ranks, alphas = {}, {}
+    for change in changes:
+        layer, dtype = change.weight.removesuffix(".weight"), finder.weights[change.weight].dtype
+        dtype = dtype if dtype.is_floating_point else finder.model.dtype  # GGUF's blocks are bytes
+        for part in _PEFT_NAMES.keys() & change.parts.keys():
+            state[f"{layer}.{_PEFT_NAMES[part]}"] = change.parts[part].to(dtype, copy=True)
+        pattern = f"^{re.escape(layer)}"
+        ranks[pattern] = len(change.parts["down"])
+        alphas[pattern] = change.scale * ranks[pattern]
+    config = {
+        # A list of names would also match every layer whose name ends in one of them, such as a block's `proj_out`.
+        "target_modules": "|".join(re.escape(change.weight.removesuffix(".weight")) for change in changes),
+        "rank_pattern": ranks,
+        "alpha_pattern": alphas,
+        "use_dora": "magnitude" in changes[0].parts,
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+        warnings.filterwarnings("ignore", message="TorchaoLoraLinear was instantiated")  # it is never merged
+        finder.model.load_lora_adapter(state, None, adapter_name=adapter_name, metadata=config, low_cpu_mem_usage=True)

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
 from radial_attn.errors import InputError, one_line
 from radial_attn.generation.checkpoint import Checkpoint, is_hub_id
+from radial_attn.generation.download import HubFile
 from radial_attn.generation.expert_names import warn_of_a_swap
 from radial_attn.generation.lora.adapter import Lora
-from radial_attn.generation.lora.file import CONFIG_FILES
+from radial_attn.generation.lora.scales import CONFIG_FILES
 from radial_attn.generation.options import Options
 
 _SUFFIX = ".safetensors"
@@ -27,9 +27,9 @@ def given_loras(options: Options, checkpoint: Checkpoint) -> list[Lora]:
     loras += _with_scales("transformer_2", second, options.lora_2_scale or (scales if second else ()), "--lora-2-scale")
 
     for lora in list(loras):
-        named = {update.expert for _, update in lora.content.updates} - {None}
+        named = {update.expert for update in lora.content.updates} - {None}
         if len(named) == 2 and checkpoint.has_two_experts and not second:  # one file for both
-            loras.append(replace(lora, expert="transformer_2"))
+            loras.append(replace(lora, expert="transformer_2", is_second_half=True))
         elif named and lora.expert not in named:
             raise InputError(
                 f"the LoRA {str(lora.file)!r} is for the other expert; give it as {FLAGS[str(named.pop())]}"
@@ -83,7 +83,9 @@ def _find(flag: str, source: str, name: str | None) -> Path:
     if source and path.is_dir():
         path /= name or _only_lora(flag, [file.name for file in path.iterdir()], source)
     elif _is_repository(source):
-        path = _download(flag, source, name)
+        path = _download(HubFile(source, None, name or _only_lora(flag, _listed(flag, source), source)))
+    elif on_the_hub := HubFile.named(source):
+        path = _download(on_the_hub)
     if not path.is_file():
         raise InputError(f"there is no LoRA file {str(path)!r}; give a {_SUFFIX} file, a folder or a Hugging Face id")
     if path.suffix != _SUFFIX:
@@ -101,21 +103,27 @@ def _only_lora(flag: str, names: list[str], source: str) -> str:
     return found[0]
 
 
-def _download(flag: str, repository: str, name: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
-    from huggingface_hub.errors import EntryNotFoundError
+def _listed(flag: str, repository: str) -> list[str]:
+    from huggingface_hub import list_repo_files
 
     try:
-        name = name or _only_lora(flag, list_repo_files(repository), repository)
-        path = Path(hf_hub_download(repository, name))
-        for config in CONFIG_FILES:
-            with suppress(EntryNotFoundError):
-                hf_hub_download(repository, PurePosixPath(name).with_name(config).as_posix())
-    except InputError:
-        raise
+        return list_repo_files(repository)
     except Exception as error:  # the Hub's client and its HTTP library share no base class
         raise InputError(
             f"the LoRA {repository!r} is not on disk, and could not be fetched from Hugging Face ({one_line(error)}); "
             f"check the name and the connection; offline, {flag}-name is needed too"
         ) from error
+
+
+def _download(file: HubFile) -> Path:
+    """The LoRA, with any config that lies beside it."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    path = file.download()
+    for config in CONFIG_FILES:
+        try:
+            replace(file, name=PurePosixPath(file.name).with_name(config).as_posix()).download()
+        except InputError as error:
+            if not isinstance(error.__cause__, EntryNotFoundError):
+                raise
     return path

@@ -33,7 +33,7 @@ def test_the_commands_recover(height):
     want = render(pipe, job, "a red ball", 0).frames
     in_call(pipe.transformer, 3, interrupt)
     with pytest.raises(KeyboardInterrupt):
-        render(pipe, job_of(height), "a green square", 1)
+        render(pipe, job_of(height), "a green square", 0)
     assert np.array_equal(render(pipe, job, "a red ball", 0).frames, want)
 
 

@@ -64,6 +64,10 @@ _embedding.linear_2>_embed.2 patch_embed.pos_embedding>mixins.pos_embed.pos_embe
 norm_out.norm>mixins.final_layer.norm_final norm_out.linear>mixins.final_layer.adaLN_modulation.1
 ^proj_out>mixins.final_layer.linear
 """
+_COGVIDEOX_IN_COMFYUI = r"""
+transformer_blocks>blocks attn1.to_out.0>attn_out attn1.(to_)?> ff.net.0.proj>ff_proj ff.net.2>ff_out
+_embedding.linear>_embedding_linear
+"""
 _LTX = r"""
 ^(audio_)?proj_in>\1patchify_proj ^(audio_)?time_embed>\1adaln_single prompt_adaln>prompt_adaln_single
 norm_([qk])>\1_norm av_cross_attn_(video|audio)_scale_shift>av_ca_\1_scale_shift_adaln_single
@@ -150,7 +154,7 @@ def as_authors(model, state=None, comfyui=False, head_by_head=False):
     kind, joined = type(model).__name__, {}
     orders = _ORDERS | ({r"mlp\.fc1": (1, 0)} if kind.startswith("MiniMax") else {})
     for name, tensor in (model.state_dict() if state is None else state).items():
-        key = _renamed(name, _TABLES[kind])
+        key = _renamed(name, _COGVIDEOX_IN_COMFYUI if comfyui and "CogVideoX" in kind else _TABLES[kind])
         if kind == "AutoencoderKLWan":
             key = _wan_vae_name(key, model.config)
         elif kind == "AutoencoderKLHunyuanVideo" and comfyui:

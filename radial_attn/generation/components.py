@@ -71,7 +71,7 @@ class _Folder:
 
     Attributes:
         variant: Which of its sets of weights is read.
-        fit: The weights, if the library cannot load them.
+        fit: Its weights, if they are in safetensors files and are known to be the whole model and nothing else.
     """
 
     checkpoint: Checkpoint
@@ -91,11 +91,11 @@ class _Folder:
             # The libraries rename some old weights of other components, so they have the last word on those.
             if fault and (name in EXPERTS or not all(weight.is_plain for weight in weights.values())):
                 raise FileFault(fault)
-        return cls(checkpoint, name, variant, fit if fit.is_translated and not fault else None)
+        return cls(checkpoint, name, variant, None if fault else fit)
 
     def load(self, dtype: torch.dtype) -> Any:
         checkpoint, name = self.checkpoint, self.name
-        if self.fit is not None:
+        if self.fit is not None and self.fit.is_translated:
             with _naming(checkpoint, name):
                 return filled(self.fit, self.fit.finder.model, dtype)
         precision = {"dtype" if checkpoint.index[name][0] == "transformers" else "torch_dtype": dtype}
@@ -103,7 +103,7 @@ class _Folder:
             model, found = model_class(checkpoint, name).from_pretrained(
                 checkpoint.folder / name, variant=self.variant, output_loading_info=True, **precision
             )
-        spare = [key for key in found["unexpected_keys"] if not is_unused(model, key)]
+        spare = [] if self.fit else [key for key in found["unexpected_keys"] if not is_unused(model, key)]
         with _naming(checkpoint, name):
             if fault := misfit(found["missing_keys"], spare, _fix(checkpoint, name)):
                 raise FileFault(fault)

@@ -40,6 +40,7 @@ VARIANTS = {
     "hunyuan1.5-comfyui": (lambda: tiny.hunyuan15(use_meanflow=True).transformer, {"comfyui": True}, "", {}),
     "mochi": (lambda: tiny.mochi().transformer, {}, "", {}),
     "cogvideox": (lambda: tiny.cogvideox().transformer, {}, "model.diffusion_model.", FIXED_POSITIONS),
+    "cogvideox-comfyui": (lambda: tiny.cogvideox().transformer, {"comfyui": True}, "", {}),
     "cogvideox-i2v": (lambda: tiny.cogvideox(**LEARNED_POSITIONS, sample_frames=1).transformer, {}, "", {}),
     "cogvideox1.5": (lambda: tiny.cogvideox(patch_size_t=2, ofs_embed_dim=16).transformer, {}, "", {}),
     "ltx": (lambda: tiny.ltx().transformer, {}, "model.diffusion_model.", {}),

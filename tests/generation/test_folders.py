@@ -13,6 +13,7 @@ from radial_attn.generation.components import load_model
 from tests import tiny
 from tests.authors import as_authors
 from tests.generation.test_component_files import SCALED, TOKENIZER, assert_weights, stored_once
+from tests.single_files import json_tensor
 
 FILES = {
     "transformer": "transformer/diffusion_pytorch_model.safetensors",
@@ -81,6 +82,7 @@ def test_a_file_under_its_authors_names_loads(folder, part):
 def test_tensors_that_cannot_change_the_video_are_passed_over(folder):
     add(folder, "text_encoder", {**TOKENIZER, "lm_head.weight": torch.ones(2, 2)})
     add(folder, "transformer", {"blocks.0.attn2.norm_added_q.weight": torch.ones(32)})
+    add(folder, "transformer", {"blocks.0.attn1.comfy_attention.config": json_tensor({"attention": "a"})})
     for part in ("text_encoder", "transformer"):
         assert_weights(load(folder, part), stored_once(getattr(tiny.wan(), part)))
 

@@ -125,6 +125,13 @@ _COGVIDEOX = Dialect(
         (r"^mixins\.final_layer\.norm_final\.", "norm_out.norm."),
         (r"^mixins\.final_layer\.adaLN_modulation\.1\.", "norm_out.linear."),
         (r"^mixins\.final_layer\.linear\.", "proj_out."),
+        # ComfyUI's names
+        (r"^blocks\.(\d+)\.(norm_[qk])\.", r"blocks.\1.attn1.\2."),
+        (r"^blocks\.", "transformer_blocks."),
+        (r"\.([qkv])\.", r".attn1.to_\1."),
+        (r"\.attn_out\.", ".attn1.to_out.0."),
+        (r"\.ff_proj\.", ".ff.net.0.proj."),
+        (r"\.ff_out\.", ".ff.net.2."),
     ),
     # The authors have the video's six modulations and then the text's. diffusers has attention's, then the MLP's.
     row_orders={r"adaLN_modulations\.": (0, 1, 2, 6, 7, 8, 3, 4, 5, 9, 10, 11)},

@@ -26,7 +26,7 @@ _NOTES = re.compile(r"(.*\.)?(scaled_fp8|scale_input|input_scale|comfy_attention
 _FP8_FORMAT = re.compile(r"(float8_e4m3fn|float8_e5m2)(_rowwise)?")
 _HARMLESS_FORMAT_ENTRIES = {"format", "full_precision_matrix_mult", "orig_dtype", "orig_shape"}
 _OTHER_WAY = "is quantised in another way than fp8 with a scale for a tensor or a row; give a 16-bit, fp8 or GGUF file"
-_LARGEST_UNSCALED = 448  # the top of E4M3's range, which a scaled weight reaches and no trained one does
+_NEAR_THE_TOP = 240  # scaling takes a layer's largest value to the top of fp8's range, and training seldom does
 
 
 @dataclass(frozen=True)
@@ -120,10 +120,11 @@ def _check_values(weights: dict[str, Weight]) -> None:
         if not values.is_floating_point():
             raise FileFault(f"its {name}, of {values.dtype}, {_OTHER_WAY}")
     unscaled = [name for name in plain if weights[name].packing and plain[name].dim() == 2]
-    # Reading every weight of a large file would take long. Where some have scales, those without are few.
-    for name in unscaled[:: max(1, len(unscaled) // 8)]:
-        if plain[name].bfloat16().abs().max() >= _LARGEST_UNSCALED:
-            raise FileFault(
-                f"its {name} fills the range of fp8, so it was scaled, and its scale is not in the file; "
-                "give a file that holds its scales, as ComfyUI's do"
-            )
+    sampled = unscaled[:: max(1, len(unscaled) // 8)]  # reading every weight of a large file would take long
+    full = [name for name in sampled if plain[name].bfloat16().abs().max() >= _NEAR_THE_TOP]
+    has_scales = any(weight.scale is not None for weight in weights.values())
+    if len(full) > (0 if has_scales else len(sampled) / 2):
+        raise FileFault(
+            f"its {full[0]} fills the range of fp8, so it was scaled, and its scale is not in the file; "
+            "give a file that holds its scales, as ComfyUI's do"
+        )

@@ -197,7 +197,7 @@ def parsed(flags: dict[str, Any]) -> dict[str, Any]:
     if options.pop("use_sage_attention"):
         if options["backend"] not in ("auto", "sage"):
             raise InputError(f"--use_sage_attention means --backend sage, not {options['backend']}; give one of them")
-        options["backend"] = "sage"
+        options |= {"backend": "sage", "quantize_dense": True}
     if options.pop("use_model_offload") and options["offload"] is Offload.none:
         options["offload"] = Offload.model
     if options.get("query") is not None:

@@ -74,7 +74,10 @@ def test_the_older_spellings_mean_the_same(options_of):
         "--output o.mp4 --dense-layers 1 --dense-steps 12 --decay-factor 0.2 --lora d --lora-name f"
     )
     assert older == newer != options_of("generate")
-    assert options_of("generate --use_sage_attention")[1].settings["backend"] == "sage"
+    assert options_of("generate --use_sage_attention")[1].settings.items() >= {
+        ("backend", "sage"),
+        ("quantize_dense", True),
+    }
 
 
 @pytest.mark.parametrize(

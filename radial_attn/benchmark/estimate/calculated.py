@@ -15,7 +15,7 @@ from radial_attn.runtime.settings import Settings
 
 _TERA = 1e12
 # TFLOP/s. Those of the backends are on the kept blocks.
-_ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 600}
+_ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 570}
 _STOCK, _STOCK_WITH_MASK = 570, 390
 _LINEAR, _LINEAR_FP8 = 685, 1270
 # Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.
@@ -50,7 +50,7 @@ class CalculatedCosts:
 
     def dense(self, settings: Settings) -> float:
         backend = self.backend(settings.backend)
-        if settings.quality is not None and not backend.exact:
+        if not backend.exact:
             backend = self.backend("auto")
         if backend.runs_dense_steps:
             return self._attention(_ATTENTION[backend.name])

@@ -53,10 +53,9 @@ class MeasuredCosts:
 
     def dense(self, settings: Settings) -> float:
         backend = self.backend(settings.backend)
-        is_quantized = not backend.exact and settings.quality is None
-        if self.dense_backend != "native" and not is_quantized:  # the patch leaves dense calls to the user's choice
+        if self.dense_backend != "native":  # the patch leaves dense calls to the user's choice
             return self.stock()
-        return self._dense((backend if backend.exact or is_quantized else self.backend("auto")).name)
+        return self._dense((backend if backend.exact else self.backend("auto")).name)
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
         mask = {name: getattr(settings, name) for name in ("pattern", "decay_factor", "density", "block_size")}

@@ -14,11 +14,14 @@ from safetensors.torch import load_file
 import radial_attn
 from tests.adapters.oracle import assert_same, distance, forward
 from tests.cli.conftest import cli, offline  # noqa: F401
+from tests.released import freeze_d786f8c
 from tests.released.freeze import BATCH, BATCH_FLAGS, COMPARE, FINETUNE, PATCHED, cache_a_tiny_wan
 from tests.released.freeze_pickles import PICKLED, sample
 
 DATA = Path(__file__).parents[1] / "data"
 LORA = "pytorch_lora_weights.safetensors"
+# A run that stopped halfway, and the LoRA of one that did not.
+RUNS = {"run_v1": "lora_v1.safetensors", "d786f8c/run": "d786f8c/lora.safetensors"}
 
 
 @pytest.fixture
@@ -38,19 +41,21 @@ def keys(record, above=""):
     return {above + name for name in record}.union(*inner)
 
 
-def test_a_lora_loads_with_its_weights_and_its_settings(run):
-    result = run("generate --device cpu --steps 1 --lora lora_v1.safetensors")
+@pytest.mark.parametrize("lora", RUNS.values())
+def test_a_lora_loads_with_its_weights_and_its_settings(run, lora):
+    result = run("generate --device cpu --steps 1 --lora", lora)
     assert result.frames.shape == (5, 32, 32, 3)
     loaded = {name.replace(".adapter0.", "."): w for name, w in result.pipes[0].transformer.named_parameters()}
-    for name, weight in load_file("lora_v1.safetensors").items():
+    for name, weight in load_file(lora).items():
         assert torch.equal(loaded[name.removeprefix("transformer.")], weight)
 
 
-def test_a_training_run_carries_on_to_the_weights_of_an_unbroken_one(run):
-    halfway, unbroken = weights(f"run_v1/{LORA}").clone(), weights("lora_v1.safetensors")
-    result = run(FINETUNE, "--steps 4 --output run_v1")
+@pytest.mark.parametrize("folder", RUNS)
+def test_a_training_run_carries_on_to_the_weights_of_an_unbroken_one(run, folder):
+    halfway, unbroken = weights(f"{folder}/{LORA}").clone(), weights(RUNS[folder])
+    result = run(FINETUNE, "--steps 4 --output", folder)
     assert result.status == 0 and "from step 2" in result.err
-    assert distance(weights(f"run_v1/{LORA}"), unbroken) < distance(halfway, unbroken) / 20
+    assert distance(weights(f"{folder}/{LORA}"), unbroken) < distance(halfway, unbroken) / 20
 
 
 @pytest.mark.parametrize("flags", BATCH_FLAGS)
@@ -69,6 +74,23 @@ def test_json_records_keep_their_keys(run):
     run(COMPARE, "--output again.mp4")
     for then, now in ((old, Path("again", old.name)), (Path("comparison_v1.json"), Path("again.json"))):
         assert keys(json.loads(then.read_bytes())) <= keys(json.loads(now.read_bytes()))
+
+
+def test_the_json_reports_of_d786f8c_keep_their_keys(run):
+    run(freeze_d786f8c.COMPARE_LEVELS, "--output comparison.mp4")
+    for name, line in freeze_d786f8c.COMMANDS.items():
+        run(line, name)
+    for name in ("comparison.json", *freeze_d786f8c.COMMANDS):
+        assert keys(json.loads(Path("d786f8c", name).read_bytes())) <= keys(json.loads(Path(name).read_bytes()))
+
+
+@pytest.mark.filterwarnings("ignore:radial_attn")
+def test_the_runtimes_reports_layout_and_calibration_of_d786f8c_give_what_they_gave(run):
+    from_files = freeze_d786f8c.runtimes()
+    for name, (pickled, output, report) in pickle.loads(Path("d786f8c/runtimes.pickle").read_bytes()).items():
+        for runtime in (pickled, from_files[name]):
+            assert_same(freeze_d786f8c.attend(runtime), output, 1e-5)
+            assert str(runtime.report()).partition("  time")[0] == str(report).partition("  time")[0]
 
 
 @pytest.mark.parametrize("name", PATCHED)

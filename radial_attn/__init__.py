@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from radial_attn.generation import compare, generate
     from radial_attn.grid import TokenGrid
     from radial_attn.layout import BlockLayout, DeviceLayout
-    from radial_attn.masks.radial_rule import RadialPattern, radial_layout
-    from radial_attn.ops.adaptive.attention import adaptive_attention
+    from radial_attn.masks.adaptive.attention import adaptive_attention
+    from radial_attn.masks.radial.rule import RadialPattern, radial_layout
     from radial_attn.ops.attention import sparse_attention
     from radial_attn.ops.packed import packed_attention
     from radial_attn.runtime import Runtime
@@ -46,8 +46,8 @@ _HOMES = {
     "generation": ("compare", "generate"),
     "grid": ("TokenGrid",),
     "layout": ("BlockLayout", "DeviceLayout"),
-    "masks.radial_rule": ("RadialPattern", "radial_layout"),
-    "ops.adaptive.attention": ("adaptive_attention",),
+    "masks.radial.rule": ("RadialPattern", "radial_layout"),
+    "masks.adaptive.attention": ("adaptive_attention",),
     "ops.attention": ("sparse_attention",),
     "ops.packed": ("packed_attention",),
     "runtime": ("Runtime",),

@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from radial_attn.errors import InputError, whole_number
 from radial_attn.layout import BlockLayout
-from radial_attn.masks.radial_rule import PATTERNS, check_block_size, radial_layout
+from radial_attn.masks.radial.rule import PATTERNS, check_block_size, radial_layout
 from radial_attn.ops.attention import sparse_attention
 
 __all__ = [

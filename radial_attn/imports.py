@@ -15,9 +15,13 @@ _GRIDS = ("_patches", "_patches_then_text", "_hunyuan15_grid", "_cogvideox_grid"
 
 # The modules that version 1 pickles name, and where each of their symbols lies now.
 _MOVED = {
-    "mask": {"RadialPattern": "masks.radial_rule.RadialPattern"},
+    "mask": {"RadialPattern": "masks.radial.rule.RadialPattern"},
     "ladder": {"Ladder": _DISCARDED},
-    "adapters.calibration": {"Calibration": "masks.calibration.Calibration"},
+    "masks.radial_rule": {"RadialPattern": "masks.radial.rule.RadialPattern"},
+    "masks.calibration": {"Calibration": "masks.radial.calibration.Calibration"},
+    "runtime.recall_map": {"RecallMap": "runtime.RecallMap"},
+    "runtime.layer_errors": {"LayerErrors": "runtime.LayerErrors"},
+    "adapters.calibration": {"Calibration": "masks.radial.calibration.Calibration"},
     "adapters.checkpointing": {"RouteKeeper": f"{_ADAPTER}.gradient_checkpointing.RouteKeeper"},
     "adapters.families": dict.fromkeys(_GRIDS, f"{_ADAPTER}.version1.built_in_grid"),
     "adapters.family": {"Family": "families.Family", "TokenGrid": "grid.TokenGrid"},

@@ -18,10 +18,10 @@ from radial_attn.errors import BackendError, InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.block_layout import check_tokens
-from radial_attn.masks.adaptive import AdaptiveSelector
-from radial_attn.ops.adaptive.arrangement import arrange, problem_of
-from radial_attn.ops.adaptive.attention import adaptive_attention
-from radial_attn.ops.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.attention import adaptive_attention
+from radial_attn.masks.adaptive.mask import AdaptiveSelector
+from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import sparse_attention
 from radial_attn.runtime.settings import Settings
 

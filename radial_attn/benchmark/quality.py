@@ -17,8 +17,8 @@ from radial_attn.benchmark.timing import interleaved_medians
 from radial_attn.errors import InputError
 from radial_attn.families import named_preset
 from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.masks.ladder import radial_ladder
-from radial_attn.masks.radial_rule import PATTERNS, radial_layout
+from radial_attn.masks.radial.ladder import radial_ladder
+from radial_attn.masks.radial.rule import PATTERNS, radial_layout
 from radial_attn.ops.attention import refined_attention, sparse_attention
 from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall, sparsest_meeting

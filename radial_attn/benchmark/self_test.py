@@ -10,11 +10,11 @@ from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.errors import one_line
-from radial_attn.kernels.adaptive.method import BLOCK
 from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.masks.radial_rule import radial_layout
-from radial_attn.ops.adaptive.arrangement import arrange
-from radial_attn.ops.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.arrangement import arrange
+from radial_attn.masks.adaptive.kernels.method import BLOCK
+from radial_attn.masks.adaptive.rule import AdaptiveRule
+from radial_attn.masks.radial.rule import radial_layout
 from radial_attn.ops.attention import sparse_attention
 from radial_attn.ops.recall import sampled_recall
 

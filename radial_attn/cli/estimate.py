@@ -106,8 +106,8 @@ def estimate(
 
 
 def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    from radial_attn.generation.job import attention_settings
-    from radial_attn.runtime.quality import LEVELS
+    from radial_attn.generation.request.job import attention_settings
+    from radial_attn.masks.adaptive.levels import LEVELS
 
     given = {name: value for name, value in flags.items() if value is not None}
     if given.keys() & {"quality", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:

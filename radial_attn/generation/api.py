@@ -14,22 +14,22 @@ import numpy as np
 from radial_attn import __version__
 from radial_attn.adapters.diffusers.api import Handle, apply, parallelize
 from radial_attn.errors import InputError, one_line
-from radial_attn.generation.batch import BatchItem, batch_items
 from radial_attn.generation.failures import explain
-from radial_attn.generation.job import Job, make_job
-from radial_attn.generation.kernel_building import building_kernels
-from radial_attn.generation.loading import load_pipeline
-from radial_attn.generation.modular import is_modular
+from radial_attn.generation.loading.modular import is_modular
 from radial_attn.generation.options import Options, of_type
-from radial_attn.generation.pixel_watch import PixelWatch
 from radial_attn.generation.ranks import Ranks
-from radial_attn.generation.render import render
-from radial_attn.generation.stopwatch import Seconds
-from radial_attn.generation.truncation import saying_what_is_cut
+from radial_attn.generation.request.job import Job, make_job
+from radial_attn.generation.run.batch import BatchItem, batch_items
+from radial_attn.generation.run.kernel_building import building_kernels
+from radial_attn.generation.run.pipeline import load_pipeline
+from radial_attn.generation.run.pixel_watch import PixelWatch
+from radial_attn.generation.run.render import render
+from radial_attn.generation.run.stopwatch import Seconds
+from radial_attn.generation.run.truncation import saying_what_is_cut
 from radial_attn.io.files import check_no_overlap, check_writable, output_path
 from radial_attn.io.text import Prompt, read_prompts
 from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
-from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.report import Report
 
 logger = logging.getLogger(__name__)
 _BUILT_IN_PROMPT = "a red ball"

@@ -15,16 +15,16 @@ from radial_attn.backends import Problem, choose_backend
 from radial_attn.benchmark.video_metrics import Similarity, similarity
 from radial_attn.errors import InputError, true_or_false
 from radial_attn.generation.api import check_outputs, checked_prompt, named_prompts
-from radial_attn.generation.job import Job, make_job
-from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
-from radial_attn.generation.render import render
-from radial_attn.generation.truncation import saying_what_is_cut
+from radial_attn.generation.request.job import Job, make_job
+from radial_attn.generation.run.pipeline import load_pipeline
+from radial_attn.generation.run.render import render
+from radial_attn.generation.run.truncation import saying_what_is_cut
 from radial_attn.io.files import output_path, read_json, write_json
 from radial_attn.io.video_writer import write_video
 from radial_attn.plotting.panels import comparison_video
-from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.report import Report
 from radial_attn.runtime.route import STOCK_BACKEND
 from radial_attn.runtime.settings import Settings
 

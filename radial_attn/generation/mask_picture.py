@@ -5,8 +5,8 @@ from pathlib import Path
 
 from radial_attn.errors import InputError, whole_number
 from radial_attn.families import PRESETS
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.sizes import token_of, whole_latent_frames
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.request.sizes import token_of, whole_latent_frames
 from radial_attn.io.files import check_no_overlap, check_writable
 from radial_attn.plotting import figures
 from radial_attn.runtime.settings import Settings

@@ -10,8 +10,8 @@ from radial_attn.errors import InputError
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.device_layout import DeviceLayout
 from radial_attn.masks.base import AttentionCall, FixedMask, FixedSelector, Mask, Selection, Selector
-from radial_attn.masks.radial import RadialMask
-from radial_attn.masks.radial_rule import RadialPattern
+from radial_attn.masks.radial.mask import RadialMask
+from radial_attn.masks.radial.rule import RadialPattern
 
 __all__ = ["AttentionCall", "FixedSelector", "Mask", "Selection", "Selector"]
 

@@ -11,8 +11,6 @@ from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout, BlockSize
 from radial_attn.layout.device_layout import DeviceLayout
-from radial_attn.masks.radial_rule import RadialPattern
-from radial_attn.ops.adaptive.rule import AdaptiveRule
 
 
 class MaskSettings(Protocol):
@@ -59,7 +57,7 @@ class AttentionCall(NamedTuple):
 class Selection(NamedTuple):
     """The blocks of one call. With `choice`, integers `[heads]` on the device, head `h` runs layout `choice[h]`."""
 
-    layout: BlockLayout | DeviceLayout | AdaptiveRule
+    layout: BlockLayout | DeviceLayout | Any
     choice: Tensor | None = None
 
 
@@ -83,7 +81,7 @@ class Selector(ABC):
     head_densities: tuple[float, ...] = ()
     is_fixed = False
     needs_recall = False
-    patterns: tuple[RadialPattern, ...] | None = None
+    patterns: tuple[Any, ...] | None = None
 
     def __init__(self, block_size: BlockSize, density: float) -> None:
         self.block_size, self.density = block_size, density

@@ -1,8 +1,8 @@
 """The host-neutral engine: settings, the schedule, each call's route, and the report. It needs torch alone."""
 
-from radial_attn.runtime.layer_errors import LayerErrors
-from radial_attn.runtime.recall_map import RecallMap
-from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.layer_errors import LayerErrors
+from radial_attn.runtime.report.recall_map import RecallMap
+from radial_attn.runtime.report.report import Report
 from radial_attn.runtime.runtime import Runtime
 from radial_attn.runtime.settings import Settings
 

@@ -7,7 +7,7 @@ from radial_attn.backends import Problem, check_backend, choose_backend
 from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError
 from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.masks.adaptive import AdaptiveMask
+from radial_attn.masks.adaptive.mask import AdaptiveMask
 from radial_attn.masks.base import FixedSelector
 from radial_attn.runtime.route import Route, Routes
 from radial_attn.runtime.settings import Settings

@@ -17,15 +17,15 @@ from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid, hides_keys
 from radial_attn.layout.block_layout import BlockLayout, block_shape
-from radial_attn.masks.adaptive import AdaptiveSelector
+from radial_attn.masks.adaptive.attention import attend_adaptively
+from radial_attn.masks.adaptive.mask import AdaptiveSelector
+from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.base import AttentionCall, FixedSelector, Mask, Selection, Selector
-from radial_attn.masks.radial_rule import BLOCK_SIZES
-from radial_attn.ops.adaptive.attention import attend_adaptively
-from radial_attn.ops.adaptive.rule import AdaptiveRule
+from radial_attn.masks.radial.rule import BLOCK_SIZES
 from radial_attn.ops.attention import refined_attention, sparse_attention
 from radial_attn.ops.dense_sample import DenseSample
 from radial_attn.ops.recall import sampled_recall
-from radial_attn.runtime.attention_clock import Span, timed
+from radial_attn.runtime.report.attention_clock import Span, timed
 from radial_attn.runtime.settings import Settings
 
 DenseAttention = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -21,16 +21,16 @@ from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.varlen import chunk_end
-from radial_attn.masks.adaptive import AdaptiveSelector
-from radial_attn.masks.calibration import Calibration
-from radial_attn.masks.radial import RadialMask
+from radial_attn.masks.adaptive.mask import AdaptiveSelector
+from radial_attn.masks.radial.calibration import Calibration
+from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.ops.attention import check_call
 from radial_attn.runtime.race import HostAttention, raced
-from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.report import Report
+from radial_attn.runtime.report.tally import FinishedCall, Tally
 from radial_attn.runtime.route import CallRecord, DenseAttention, Route, Routes, attention_dtype
 from radial_attn.runtime.run import Run, Runs
 from radial_attn.runtime.settings import Settings
-from radial_attn.runtime.tally import FinishedCall, Tally
 
 Step = TypeVar("Step")
 _SIZES_KEPT = 4

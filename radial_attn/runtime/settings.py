@@ -12,10 +12,10 @@ from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.masks import find_mask
+from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE, check_quality
 from radial_attn.masks.base import Mask
-from radial_attn.masks.radial import RadialMask
-from radial_attn.masks.radial_rule import RadialPattern, check_block_size, check_density, resolve_pattern
-from radial_attn.runtime.quality import LEVELS, WARMUP_SHARE, check_quality
+from radial_attn.masks.radial.mask import RadialMask
+from radial_attn.masks.radial.rule import RadialPattern, check_block_size, check_density, resolve_pattern
 
 _WIDTHS = ("density", "decay_factor", "min_recall")  # the ways to say how much a mask keeps
 

@@ -15,9 +15,9 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from tqdm import tqdm
 
 from radial_attn.errors import InputError, RadialError
-from radial_attn.generation.checkpoint import open_model
+from radial_attn.generation.loading.checkpoint import open_model
 from radial_attn.generation.ranks import Ranks
-from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.report import Report
 from radial_attn.training.cache import Cache
 from radial_attn.training.dataset import Dataset, read_dataset
 from radial_attn.training.encoding import fill_cache

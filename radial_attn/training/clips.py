@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from radial_attn.errors import InputError
-from radial_attn.generation.lora.record import LoraRecord
+from radial_attn.generation.loading.lora.record import LoraRecord
 from radial_attn.io.files import file_sha256
 from radial_attn.io.text import Prompt, read_caption
 from radial_attn.io.video_reader import Video

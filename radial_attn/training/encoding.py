@@ -7,9 +7,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from radial_attn.errors import RadialError
-from radial_attn.generation.components import load_components, load_model
+from radial_attn.generation.loading.components import load_components, load_model
 from radial_attn.generation.ranks import Ranks
-from radial_attn.generation.truncation import saying_what_is_cut
+from radial_attn.generation.run.truncation import saying_what_is_cut
 from radial_attn.training.cache import Cache
 from radial_attn.training.clips import Clip, decode
 from radial_attn.training.job import TrainingJob

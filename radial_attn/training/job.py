@@ -12,13 +12,13 @@ from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES
 from radial_attn.families.family import Training
-from radial_attn.generation.checkpoint import Checkpoint
-from radial_attn.generation.job import attention_settings
-from radial_attn.generation.lora.record import LoraRecord
+from radial_attn.generation.loading.checkpoint import Checkpoint
+from radial_attn.generation.loading.lora.record import LoraRecord
 from radial_attn.generation.options import Offload
-from radial_attn.generation.placement import Placement, choose_placement
 from radial_attn.generation.ranks import Ranks
-from radial_attn.generation.sizes import check_size, picture_size, whole_latent_frames
+from radial_attn.generation.request.job import attention_settings
+from radial_attn.generation.request.placement import Placement, choose_placement
+from radial_attn.generation.request.sizes import check_size, picture_size, whole_latent_frames
 from radial_attn.runtime import Settings
 from radial_attn.training.options import TrainingOptions
 from radial_attn.training.sampling import NoiseLevels

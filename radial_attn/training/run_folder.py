@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from radial_attn.errors import InputError
-from radial_attn.generation.lora.record import LORA_VERSION, LoraRecord
+from radial_attn.generation.loading.lora.record import LORA_VERSION, LoraRecord
 from radial_attn.io.files import check_writable
 from radial_attn.io.tensor_files import read_record, read_tensors, write_tensors
 

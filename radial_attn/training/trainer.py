@@ -11,7 +11,7 @@ from torch import Tensor
 
 from radial_attn.adapters import apply
 from radial_attn.errors import InputError, RadialError
-from radial_attn.generation.components import load_model
+from radial_attn.generation.loading.components import load_model
 from radial_attn.training.cache import Cache
 from radial_attn.training.clips import Clip
 from radial_attn.training.job import TrainingJob

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 import radial_attn
 from radial_attn import BackendError, InputError
-from radial_attn.masks.calibration import Calibration
+from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.runtime import route
 from tests import tiny
 from tests.adapters.oracle import SPARSE, assert_same, distance, forward, generate, inputs_for, layout

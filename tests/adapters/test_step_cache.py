@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import radial_attn
-from radial_attn.generation.job import make_job
-from radial_attn.generation.loading import load_pipeline
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
-from radial_attn.generation.render import render
+from radial_attn.generation.request.job import make_job
+from radial_attn.generation.run.pipeline import load_pipeline
+from radial_attn.generation.run.render import render
 from tests import tiny
 from tests.adapters.oracle import SPARSE, generate
 from tests.adapters.test_composition import first_block_cache

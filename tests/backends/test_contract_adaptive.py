@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from radial_attn import BackendError, BlockLayout, InputError, adaptive_attention
 from radial_attn.backends import BACKENDS, Feature
-from radial_attn.ops.adaptive.arrangement import arrange
-from radial_attn.ops.adaptive.attention import attend_adaptively
-from radial_attn.ops.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.arrangement import arrange
+from radial_attn.masks.adaptive.attention import attend_adaptively
+from radial_attn.masks.adaptive.rule import AdaptiveRule
 from tests import oracle
 from tests.contract import (
     DEVICE,

@@ -12,9 +12,9 @@ from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video_image2video
 from PIL import Image
 
 import radial_attn
-from radial_attn.generation.job import attention_settings
 from radial_attn.generation.options import Offload
-from radial_attn.generation.placement import Placement
+from radial_attn.generation.request.job import attention_settings
+from radial_attn.generation.request.placement import Placement
 from radial_attn.io.video_reader import Video
 from radial_attn.runtime import Settings
 from tests import tiny

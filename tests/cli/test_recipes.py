@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from radial_attn.families import FAMILIES, PRESETS
-from radial_attn.generation.job import attention_settings
-from radial_attn.generation.sizes import check_size
+from radial_attn.generation.request.job import attention_settings
+from radial_attn.generation.request.sizes import check_size
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(ROOT.glob("models/*/run.sh"))

@@ -9,8 +9,8 @@ import huggingface_hub.constants
 import pytest
 
 from radial_attn.adapters.diffusers.model_tree import transformers_of
-from radial_attn.generation import job, savings
 from radial_attn.generation.options import Offload
+from radial_attn.generation.request import job, savings
 from tests.cli.conftest import captioned_clips, cli, finetune, generate, media, offline, saved  # noqa: F401
 from tests.published import PUBLISHED, cache_stand_in
 

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 
 from radial_attn.errors import InputError
 from radial_attn.families import PRESETS
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.lora.adapter import Lora, load_loras
-from radial_attn.generation.weights.model_file import ModelFile
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.lora.adapter import Lora, load_loras
+from radial_attn.generation.loading.weights.model_file import ModelFile
 from tests import tiny, tiny_newer
 from tests.authors import as_authors
 from tests.single_files import json_tensor, write_gguf, write_safetensors

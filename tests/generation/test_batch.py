@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from radial_attn.generation import api as generation
-from radial_attn.generation import checkpoint
+from radial_attn.generation.loading import checkpoint
 from tests import tiny
 
 

@@ -15,9 +15,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import radial_attn
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.components import load_model
-from radial_attn.generation.weights.model_file import ModelFile
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.components import load_model
+from radial_attn.generation.loading.weights.model_file import ModelFile
 from tests import tiny, tiny_newer
 from tests.authors import as_authors
 from tests.generation.test_authors_names import distinct

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from radial_attn.errors import InputError
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.components import load_model
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.components import load_model
 from tests import tiny
 from tests.authors import as_authors
 from tests.generation.test_component_files import SCALED, TOKENIZER, assert_weights, stored_once

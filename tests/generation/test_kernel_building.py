@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
-from radial_attn.generation.job import make_job
-from radial_attn.generation.kernel_building import attend_noise
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.request.job import make_job
+from radial_attn.generation.run.kernel_building import attend_noise
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan", "cogvideox"])

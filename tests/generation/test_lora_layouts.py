@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from radial_attn.errors import InputError
-from radial_attn.generation.lora.adapter import Lora, load_loras
+from radial_attn.generation.loading.lora.adapter import Lora, load_loras
 from tests import tiny
 from tests.adapters.oracle import assert_same, forward
 

@@ -18,9 +18,9 @@ from safetensors.torch import load_file, save_file
 
 import radial_attn
 from radial_attn.families import FAMILIES, PRESETS
-from radial_attn.generation.job import make_job
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.request.job import make_job
 from tests import tiny
 from tests.published import PUBLISHED, edit_json, write_json
 

@@ -12,10 +12,10 @@ import torch
 
 import radial_attn
 from radial_attn.errors import InputError
-from radial_attn.generation import stopwatch
-from radial_attn.generation.job import make_job
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.request.job import make_job
+from radial_attn.generation.run import stopwatch
 from tests import tiny
 from tests.cli.test_generate import frames_of
 from tests.generation.test_lora import write_lora

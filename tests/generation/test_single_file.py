@@ -12,12 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.components import load_model
-from radial_attn.generation.weights.finder import WeightFinder
-from radial_attn.generation.weights.fit import Fit
-from radial_attn.generation.weights.model_file import ModelFile
-from radial_attn.generation.weights.stored import read_stored
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.components import load_model
+from radial_attn.generation.loading.weights.finder import WeightFinder
+from radial_attn.generation.loading.weights.fit import Fit
+from radial_attn.generation.loading.weights.model_file import ModelFile
+from radial_attn.generation.loading.weights.stored import read_stored
 from tests import tiny
 from tests.generation.test_lora import write_lora
 from tests.published import hub_folder

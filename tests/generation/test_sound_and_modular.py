@@ -15,9 +15,9 @@ import radial_attn
 from radial_attn.adapters.fp8 import block_linears
 from radial_attn.backends.machine import why_no_import
 from radial_attn.families import PRESETS
-from radial_attn.generation.checkpoint import read_checkpoint
-from radial_attn.generation.sizes import token_of
-from radial_attn.generation.tokenizing import load_qwen_processor
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.tokenizing import load_qwen_processor
+from radial_attn.generation.request.sizes import token_of
 from tests.generation.test_single_file import distance
 from tests.io.test_video_files import sound_of
 from tests.published import PUBLISHED, edit_json

@@ -28,8 +28,8 @@ from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.configs import GLUON_BUILD
 from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
-from radial_attn.ops.adaptive.arrangement import arrange
-from radial_attn.ops.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.arrangement import arrange
+from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.ops.far_field import FarField
 
 
@@ -97,7 +97,7 @@ def build(spec, handle_launches=compile_launches):
             "radial_attn.backends.portable.build_for", (lambda *_: GLUON_BUILD) if name == "gluon" else build_for
         ),
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
-        mock.patch("radial_attn.ops.adaptive.arrangement.arch_of", lambda device: arch),
+        mock.patch("radial_attn.masks.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.far_field.arch_of", lambda device: arch),
     ):
         return handle_launches(arch, launch)

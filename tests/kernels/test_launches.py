@@ -10,7 +10,7 @@ import radial_attn.kernels
 
 pytest.importorskip("triton", "3.6")
 
-KERNELS = Path(radial_attn.kernels.__file__).parent
+KERNELS = Path(radial_attn.__file__).parent
 PARTS = "int8", "backward", "quality", "adaptive", "packed"
 
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radial_attn import InputError, radial_layout
-from radial_attn.masks.ladder import radial_ladder
-from radial_attn.masks.radial_rule import PATTERNS
+from radial_attn.masks.radial.ladder import radial_ladder
+from radial_attn.masks.radial.rule import PATTERNS
 
 
 @settings(max_examples=15)
@@ -36,6 +36,6 @@ def test_a_long_video_has_a_ladder_of_at_most_two_dense_layouts():
 
 
 def test_a_ladder_too_large_to_hold_is_refused_before_any_layout_is_built(monkeypatch):
-    monkeypatch.setattr("radial_attn.masks.ladder.build_layout", lambda *_: pytest.fail("a layout was built"))
+    monkeypatch.setattr("radial_attn.masks.radial.ladder.build_layout", lambda *_: pytest.fail("a layout was built"))
     with pytest.raises(InputError, match="too large to hold"):
         radial_ladder(600, 3600, 0, PATTERNS["wan"], 128)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from radial_attn import InputError, RadialPattern, radial_layout
-from radial_attn.masks.radial_rule import PATTERNS
+from radial_attn.masks.radial.rule import PATTERNS
 from tests import oracle
 
 with np.load(Path(__file__).parents[1] / "data" / "golden_masks.npz") as archive:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from radial_attn import BlockLayout, InputError, Runtime, TokenGrid, adaptive_attention, radial_layout
-from radial_attn.masks.radial_rule import PATTERNS
+from radial_attn.masks.radial.rule import PATTERNS
 from tests import oracle
 
 FRAMES, FRAME = 12, 100

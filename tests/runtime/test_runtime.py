@@ -183,7 +183,7 @@ def test_bad_input(action, cause):
 def test_the_report_has_the_time_of_attention_and_of_the_run(monkeypatch):
     runtime, ticks = Runtime(**SPARSE), iter([1, 3, 4, 5, 9, 11])
     assert runtime.report().attention_share is None
-    monkeypatch.setattr("radial_attn.runtime.attention_clock._now", lambda device: next(ticks))
+    monkeypatch.setattr("radial_attn.runtime.report.attention_clock._now", lambda device: next(ticks))
     with torch.no_grad():
         Model(runtime)(torch.randn(1, GRID.tokens, 32))
     report = runtime.report()

@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from radial_attn import InputError
-from radial_attn.generation.lora.record import LoraRecord
+from radial_attn.generation.loading.lora.record import LoraRecord
 from radial_attn.io.text import read_caption
 from radial_attn.io.video_writer import write_video
 from radial_attn.training.clips import caption_of, decode, find_videos

@@ -13,8 +13,8 @@ from radial_attn.adapters.comfyui.schedule import Schedule
 from radial_attn.backends import BACKENDS
 from radial_attn.errors import InputError
 from radial_attn.masks import MASKS
+from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE
 from radial_attn.runtime import Runtime
-from radial_attn.runtime.quality import LEVELS, WARMUP_SHARE
 
 _KEY = "radial_attn"
 _AUTOMATIC_AT_ZERO = ("density", "warmup_density", "decay_factor")

@@ -21,7 +21,7 @@ from radial_attn.errors import InputError
 from radial_attn.families import CAUTIOUS, Family, built_in_family, family_of, named_preset, unsupported
 from radial_attn.layout import BlockLayout
 from radial_attn.masks.base import Mask
-from radial_attn.masks.radial_rule import RadialPattern
+from radial_attn.masks.radial.rule import RadialPattern
 from radial_attn.parallel.job import join_job
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Report, Settings

@@ -14,7 +14,7 @@ from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.adapters.diffusers.unknown_model import why_unsearchable, with_template
 from radial_attn.errors import InputError
 from radial_attn.families import Family, built_in_family, unsupported
-from radial_attn.masks.adaptive import AdaptiveMask
+from radial_attn.masks.adaptive.mask import AdaptiveMask
 from radial_attn.runtime.ring_routes import check_ring_settings
 
 

@@ -28,9 +28,9 @@ from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
 from radial_attn.parallel import Shards
+from radial_attn.runtime.report.tally import FinishedCall
 from radial_attn.runtime.ring_routes import check_ring_settings, on_ring
 from radial_attn.runtime.route import Route, Routes, attention_dtype
-from radial_attn.runtime.tally import FinishedCall
 
 _STATE_VERSION = 3
 

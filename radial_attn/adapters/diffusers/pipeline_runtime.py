@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from radial_attn.errors import InputError
-from radial_attn.masks.calibration import Calibration
+from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.runtime.runtime import Runtime
 from radial_attn.runtime.settings import Settings
 

@@ -27,8 +27,8 @@ from radial_attn.adapters.diffusers.unknown_model import (
 from radial_attn.errors import InputError
 from radial_attn.families import Family
 from radial_attn.grid import TokenGrid
+from radial_attn.runtime.report.tally import FinishedCall
 from radial_attn.runtime.route import Route, Routes, attention_dtype
-from radial_attn.runtime.tally import FinishedCall
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend
 from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.errors import InputError
-from radial_attn.kernels.adaptive.method import RUN
-from radial_attn.masks.adaptive import AdaptiveSelector
+from radial_attn.masks.adaptive.kernels.method import RUN
+from radial_attn.masks.adaptive.mask import AdaptiveSelector
 from radial_attn.masks.base import Selector
 from radial_attn.runtime.settings import Settings
 

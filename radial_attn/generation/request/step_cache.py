@@ -1,0 +1,34 @@
+"""diffusers' first-block cache, which skips a forward's other blocks when the first one's output has hardly moved."""
+
+import inspect
+from typing import Any
+
+from radial_attn.errors import InputError
+from radial_attn.generation.loading.checkpoint import Checkpoint
+from radial_attn.generation.ranks import Ranks
+from radial_attn.generation.request.task import Task
+
+
+def enable_step_cache(transformer: Any, threshold: float) -> None:
+    from diffusers import FirstBlockCacheConfig
+
+    transformer.enable_cache(FirstBlockCacheConfig(threshold=threshold))
+
+
+def check_step_cache(checkpoint: Checkpoint, task: Task, ranks: Ranks) -> None:
+    if cause := _why_not(checkpoint, task, ranks):
+        raise InputError(f"{cause}; leave out --step-cache")
+
+
+def _why_not(checkpoint: Checkpoint, task: Task, ranks: Ranks) -> str | None:
+    if ranks.count > 1:
+        return "each process would choose for itself which blocks to skip, and they would wait for each other forever"
+    if checkpoint.family.side_attention:
+        return f"diffusers' cache would add {checkpoint.family.name}'s control twice in a skipped step"
+    if "cache_context" not in inspect.getsource(task.pipeline_class):
+        return f"{task.pipeline_class.__name__} does not tell diffusers' cache which forward is which"
+    try:
+        enable_step_cache(checkpoint.empty_transformer(), 1.0)
+    except (ValueError, AttributeError, IndexError):
+        return f"diffusers' cache does not know the blocks of {checkpoint.preset.transformer_class}"
+    return None

@@ -1,0 +1,172 @@
+"""Choose the key blocks that each block of queries attends to exactly, and write them as the kernels' tiles."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radial_attn.grid import ceil_div
+from radial_attn.kernels.common.launch import Tiles
+from radial_attn.kernels.common.rows import LOG2_E
+from radial_attn.masks.adaptive.kernels import method
+from radial_attn.masks.adaptive.kernels.method import Ordering
+from radial_attn.masks.adaptive.kernels.summaries import Runs
+from radial_attn.masks.adaptive.kernels.tokens import BLOCK
+
+_PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
+_RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
+_WORTH_BITS = tl.constexpr(18)  # of float32's; later ones only break ties
+_TOP_BIT = tl.constexpr(1 << 17)
+_TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_worth`
+
+
+@triton.jit
+def _run_scores(
+    q_means: tl.tensor, k_means: tl.tensor, reach: tl.tensor, run: tl.tensor, valid_runs: tl.tensor, factor: tl.tensor
+) -> tl.tensor:
+    keys = tl.load(k_means + run[:, None] * q_means.shape[1] + tl.arange(0, q_means.shape[1])[None, :])
+    return tl.dot(q_means, keys.T) * factor + tl.load(reach + run, mask=run < valid_runs, other=float("-inf"))[None, :]
+
+
+@triton.jit(do_not_specialize=["rows", "parts"])
+def _worth(
+    q_means: tl.tensor,
+    k_means: tl.tensor,
+    numbers: tl.tensor,
+    counts: tl.tensor,
+    worth: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    parts: tl.tensor,
+    runs: tl.tensor,
+    ROWS: tl.constexpr,
+    RUNS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """The log of a block's worth to a row: the weight that its parts give a run, times the spread of the values."""
+    PARTS: tl.constexpr = ROWS * _PARTS_IN_BLOCK
+    COLUMNS: tl.constexpr = RUNS // _RUNS_IN_BLOCK
+    head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS
+    part = first * _PARTS_IN_BLOCK + tl.arange(0, PARTS)[:, None]
+    q_means += (head * parts + part) * PADDED_DIM + tl.arange(0, PADDED_DIM)[None, :]
+    means = tl.load(q_means, mask=part < tl.load(counts) * _PARTS_IN_BLOCK, other=0.0)
+    k_means, reach = k_means + head * runs * PADDED_DIM, numbers + (head * 3 + 1) * runs
+    valid_runs, factor = tl.load(counts + 1) * _RUNS_IN_BLOCK, tl.full([], scale, tl.float32) * LOG2_E
+
+    largest, total = tl.full([PARTS], -1e38, tl.float32), tl.zeros([PARTS], tl.float32)
+    for tile in range(tl.cdiv(valid_runs, RUNS)):
+        scores = _run_scores(means, k_means, reach, tile * RUNS + tl.arange(0, RUNS), valid_runs, factor)
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        total = total * tl.exp2(largest - new_largest) + tl.sum(tl.exp2(scores - new_largest[:, None]), 1)
+        largest = new_largest
+    log_total = largest + tl.log2(tl.maximum(total, 1.0))
+
+    row = first + tl.arange(0, ROWS)[:, None]
+    worth += (head * rows + row) * (runs // _RUNS_IN_BLOCK) + tl.arange(0, COLUMNS)[None, :]
+    for tile in range(tl.cdiv(valid_runs, RUNS)):
+        run = tile * RUNS + tl.arange(0, RUNS)
+        scores = _run_scores(means, k_means, reach, run, valid_runs, factor) - log_total[:, None]
+        scores += tl.load(reach + runs + run, mask=run < valid_runs, other=0.0)[None, :]
+        # The best pair of a part and a run counts. A sum would underflow beside an outlier, and is hardly better.
+        best = tl.max(
+            tl.max(scores.reshape(PARTS, COLUMNS, _RUNS_IN_BLOCK), 2).reshape(ROWS, _PARTS_IN_BLOCK, COLUMNS), 1
+        )
+        tl.store(worth + tile * COLUMNS, best, mask=row < rows)
+
+
+@triton.jit
+def _largest(worth: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Marks exactly `count` of the eligible entries, whatever they hold. Of equal ones, the first win."""
+    bits = worth.to(tl.int32, bitcast=True)
+    rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> (32 - _WORTH_BITS)) + _TOP_BIT
+    rank, least = tl.where(eligible, rank, -1), count * 0
+    for bit in range(_WORTH_BITS):
+        trial = least + (_TOP_BIT >> bit)
+        least = tl.where(tl.sum((rank >= trial).to(tl.int32)) >= count, trial, least)
+    spare = count - tl.sum((rank > least).to(tl.int32))
+    return (rank > least) | ((rank == least) & (tl.cumsum((rank == least).to(tl.int32), 0) <= spare))
+
+
+@triton.jit(do_not_specialize=["heads", "rows"])
+def _keep(
+    worth: tl.tensor,
+    numbers: tl.tensor,
+    counts: tl.tensor,
+    indptr: tl.tensor,
+    indices: tl.tensor,
+    start_order: tl.tensor,
+    log_weights: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    runs: tl.tensor,
+    pools: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """One row's tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide."""
+    entry = tl.program_id(0)
+    head, row, column = entry // rows, entry % rows, tl.arange(0, COLUMNS)
+    q_blocks, k_blocks, count = tl.load(counts), tl.load(counts + 1), tl.load(counts + 2)
+    columns, is_exact, exact_rows = tl.cdiv(tl.load(counts + 3), BLOCK), row >= q_blocks, rows - q_blocks
+    own = tl.load(worth + entry.to(tl.int64) * (runs // _RUNS_IN_BLOCK) + column, mask=column < k_blocks, other=0.0)
+    kept = _largest(own, column < k_blocks, count) | (column >= k_blocks) | is_exact
+
+    short = count + columns - k_blocks
+    start = head * (q_blocks * short + exact_rows * columns)
+    start += tl.minimum(row, q_blocks) * short + tl.maximum(row - q_blocks, 0) * columns
+    place = start + tl.cumsum(kept.to(tl.int32), 0) - 1
+    for piece in tl.static_range(SPLIT):
+        tl.store(indices + place * SPLIT + piece, column * SPLIT + piece, mask=kept & (column < columns))
+    tl.store(indptr + entry, start * SPLIT)
+    tl.store(indptr + entry + 1, (start + tl.where(is_exact, columns, short)) * SPLIT, mask=entry == heads * rows - 1)
+    # The long rows of all heads start first, so that none is left running alone at the end.
+    turn = tl.where(is_exact, head * exact_rows + row - q_blocks, heads * exact_rows + head * q_blocks + row)
+    tl.store(start_order + turn, entry)
+
+    run = _RUNS_IN_BLOCK * column[:, None] + tl.arange(0, _RUNS_IN_BLOCK)[None, :]
+    weights = tl.where(kept[:, None], float("-inf"), tl.load(numbers + head * 3 * runs + run, mask=run < pools))
+    tl.store(log_weights + entry.to(tl.int64) * pools + run, weights, mask=run < pools)
+
+
+def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
+    """Tiles of this width, whose `order` runs over all heads; and the log-weights, `[heads, rows, pools]`."""
+    q_means, counts, run_count, split = ordering.q_means, ordering.counts, runs.numbers.shape[2], method.BLOCK // width
+    heads, parts, padded_dim = q_means.shape
+    worth = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
+    _worth[(ceil_div(rows, _TILE_ROWS), heads)](
+        q_means,
+        runs.vectors[2],
+        runs.numbers,
+        counts,
+        worth,
+        scale,
+        rows,
+        parts,
+        run_count,
+        _TILE_ROWS,
+        _TILE_RUNS,
+        padded_dim,
+        enable_fp_fusion=True,
+    )
+    indptr, indices, order = (
+        counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))
+    )
+    log_weights, columns = worth.new_empty((heads, rows, pools)), 1 << (worth.shape[2] - 1).bit_length()
+    _keep[(heads * rows,)](
+        worth,
+        runs.numbers,
+        counts,
+        indptr,
+        indices,
+        order,
+        log_weights,
+        heads,
+        rows,
+        run_count,
+        pools,
+        columns,
+        split,
+        num_warps=min(max(1, columns // 512), 16),
+        enable_fp_fusion=True,
+    )
+    return Tiles(indptr, indices, order, method.BLOCK, width, per_head=True), log_weights

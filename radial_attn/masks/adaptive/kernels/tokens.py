@@ -1,0 +1,35 @@
+"""How these kernels read tokens by their numbers."""
+
+import triton
+import triton.language as tl
+
+from radial_attn.masks.adaptive.kernels import method
+
+BLOCK, RUN, PART = tl.constexpr(method.BLOCK), tl.constexpr(method.RUN), tl.constexpr(method.PART)
+
+
+@triton.jit
+def load_tokens(
+    x: tl.tensor,
+    strides: tl.tuple,
+    head: tl.tensor,
+    token: tl.tensor,
+    valid: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> tl.tensor:
+    """The rows `token` of one head of a `[tokens, heads, DIM]` tensor, with zeros where they are not `valid`."""
+    channel = tl.arange(0, PADDED_DIM)[None, :]
+    x += head.to(tl.int64) * strides[1] + token[:, None].to(tl.int64) * strides[0] + channel.to(tl.int64) * strides[2]
+    return tl.load(x, mask=valid[:, None] & (channel < DIM), other=0.0)
+
+
+@triton.jit
+def spread(part: tl.tensor, COUNT: tl.constexpr, among: tl.tensor) -> tl.tensor:
+    """An index from that one of `COUNT` equal parts of `range(among)`, as in `ops/sampling.py`."""
+    return ((part * 1597 + part * 987 % 1597).to(tl.int64) * among // (COUNT * 1597)).to(tl.int32)
+
+
+@triton.jit
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)

@@ -1,0 +1,241 @@
+"""Order tokens so that each block holds similar ones: halve them again and again, with a launch for each level.
+
+Node `i` of `n` holds the blocks from `i * blocks // n` on, so no block is ever short. A program fits one node's cut on
+a sample, and deals the tokens into those below the cut, those within a narrow band about it, and those above.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radial_attn.grid import ceil_div
+from radial_attn.masks.adaptive.kernels import method
+from radial_attn.masks.adaptive.kernels.features import project
+from radial_attn.masks.adaptive.kernels.method import Ordering, Sizes
+from radial_attn.masks.adaptive.kernels.tokens import BLOCK, PART, finite_or_zero, load_tokens, spread
+
+_RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.CUT_SAMPLES)
+_STARTS, _ROUNDS = tl.constexpr(method.CUT_STARTS), tl.constexpr(method.CUT_ROUNDS)
+_BAND_BITS = tl.constexpr(6)
+_BANDS = tl.constexpr(64)
+
+# For nodes of up to so many blocks: the tokens in a tile, and the warps.
+_LAUNCHES = ((16, 256, 1), (64, 512, 2), (1 << 30, 2048, 16))
+
+
+@triton.jit
+def _features_of(features: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return tl.load(features + token[:, None] * _RANK + tl.arange(0, _RANK)[None, :])
+
+
+@triton.jit
+def _fit_cut(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The direction and the offset that give a token's band. The bands span one mean deviation on each side.
+
+    It is 2-means with the cut through the mean. The tensor cores try many starts for the price of one.
+    """
+    SAMPLES: tl.constexpr = x.shape[0]
+    mean = tl.sum(x.to(tl.float32), 0) * (1.0 / SAMPLES)
+    x -= mean.to(tl.float16)[None, :]
+    start = tl.arange(0, _STARTS)
+    sides = (start[:, None] * (SAMPLES // _STARTS) == tl.arange(0, SAMPLES)[None, :]).to(tl.float16)
+    for turn in tl.static_range(_ROUNDS + 1):
+        directions = tl.dot(sides, x)
+        gaps = tl.sum(directions * directions, 1) + 1e-20
+        if turn < _ROUNDS:
+            scores = tl.dot((directions * tl.rsqrt(gaps)[:, None]).to(tl.float16), x.T)
+            sides = (scores if turn == 0 else tl.where(scores > 0, 1.0, -1.0)).to(tl.float16)
+    best = tl.argmax(gaps, 0)
+    direction = tl.sum(tl.where(start[:, None] == best, directions / gaps[:, None], 0.0), 0) * (SAMPLES * _BANDS // 2)
+    return direction, -tl.sum(direction * mean) + _BANDS // 2
+
+
+@triton.jit
+def _bands(x: tl.tensor, direction: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return tl.clamp(tl.sum(x.to(tl.float32) * direction[None, :], 1) + offset, 0.0, _BANDS - 1.0).to(tl.int32)
+
+
+@triton.jit
+def _narrow(search: tl.tuple, trial: tl.tensor, count: tl.tensor, left: tl.tensor) -> tl.tuple:
+    """One step of the search for the band that the cut lies in, with the tokens below it and those up to its end."""
+    band, below, through = search
+    fits = count <= left
+    return tl.where(fits, trial, band), tl.where(fits, count, below), tl.where(fits, through, count)
+
+
+@triton.jit
+def _deal(bands: tl.tensor, band: tl.tensor, ends: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
+    """The new places of a tile's tokens, given the next free place of each of the three piles; and the next again."""
+    piles = tl.where(bands < band, 1, tl.where(bands == band, 1 << 16, 0))  # two counts in one number
+    before, total = tl.cumsum(piles, 0) - piles, tl.sum(piles)
+    lower, within, index = before & 0xFFFF, before >> 16, tl.arange(0, bands.shape[0])
+    place = tl.where(
+        bands < band, ends[0] + lower, tl.where(bands == band, ends[1] + within, ends[2] + index - lower - within)
+    )
+    lower, within = total & 0xFFFF, total >> 16
+    return place, (ends[0] + lower, ends[1] + within, ends[2] + bands.shape[0] - lower - within)
+
+
+@triton.jit
+def _node(counts: tl.tensor, nodes: tl.tensor, heads: tl.tensor, places: tl.tensor) -> tl.tuple:
+    """Where this program's order starts, and its node's first place, size and size to the left of the cut."""
+    order, node = tl.program_id(0) // nodes, (tl.program_id(0) % nodes).to(tl.int64)
+    blocks = tl.load(counts + order // heads)
+    start, middle, end = node * blocks // nodes, (2 * node + 1) * blocks // (2 * nodes), (node + 1) * blocks // nodes
+    return (
+        order.to(tl.int64) * places,
+        start * BLOCK,
+        (end - start).to(tl.int32) * BLOCK,
+        (middle - start).to(tl.int32) * BLOCK,
+    )
+
+
+@triton.jit(do_not_specialize=["nodes", "heads", "leading"])
+def _halve_large(
+    features: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    scratch: tl.tensor,
+    counts: tl.tensor,
+    nodes: tl.tensor,
+    heads: tl.tensor,
+    places: tl.tensor,
+    leading: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    first, start, size, left = _node(counts, nodes, heads, places)
+    if size == 0:
+        return
+    features += (first - leading) * _RANK
+    source, target, scratch = source + first + start, target + first + start, scratch + first + start
+    direction, offset = _fit_cut(
+        _features_of(features, tl.load(source + spread(tl.arange(0, _SAMPLES), _SAMPLES, size)))
+    )
+    for tile in range(tl.cdiv(size, TILE)):
+        place = tile * TILE + tl.arange(0, TILE)
+        x = _features_of(features, tl.load(source + place, mask=place < size, other=leading))
+        tl.store(scratch + place, _bands(x, direction, offset).to(tl.int8), mask=place < size)
+    tl.debug_barrier()  # other threads read these bands
+
+    search = size * 0, size * 0, size
+    for bit in range(_BAND_BITS):
+        trial, count = search[0] + (_BANDS // 2 >> bit), size * 0
+        for tile in range(tl.cdiv(size, 4 * TILE)):
+            wide = tile * 4 * TILE + tl.arange(0, 4 * TILE)
+            count += tl.sum((tl.load(scratch + wide, mask=wide < size, other=_BANDS) < trial).to(tl.int32))
+        search = _narrow(search, trial, count, left)
+
+    ends = size * 0, search[1], search[2]
+    for tile in range(tl.cdiv(size, TILE)):
+        place = tile * TILE + tl.arange(0, TILE)
+        new_place, ends = _deal(tl.load(scratch + place, mask=place < size, other=_BANDS), search[0], ends)
+        tl.store(target + new_place, tl.load(source + place, mask=place < size), mask=place < size)
+
+
+@triton.jit
+def _halve_small(features: tl.tensor, order: tl.tensor, SIZE: tl.constexpr) -> None:
+    """The same, in registers and in place."""
+    token = tl.load(order + tl.arange(0, SIZE))
+    x = _features_of(features, token)
+    direction, offset = _fit_cut(x)
+    bands, zero = _bands(x, direction, offset), tl.full([], 0, tl.int32)
+    search = zero, zero, zero + SIZE
+    for bit in tl.static_range(_BAND_BITS):
+        trial = search[0] + (_BANDS // 2 >> bit)
+        search = _narrow(search, trial, tl.sum((bands < trial).to(tl.int32)), SIZE // 2)
+    place, _ends = _deal(bands, search[0], (0, search[1], search[2]))
+    tl.debug_barrier()  # every thread must have read its tokens
+    tl.store(order + place, token)
+    tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["nodes", "heads", "leading"])
+def _halve_pairs(
+    features: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    nodes: tl.tensor,
+    heads: tl.tensor,
+    places: tl.tensor,
+    leading: tl.tensor,
+) -> None:
+    first, start, size, _ = _node(counts, nodes, heads, places)
+    if size == 2 * BLOCK:
+        _halve_small(features + (first - leading) * _RANK, order + first + start, 2 * BLOCK)
+
+
+@triton.jit(do_not_specialize=["heads", "leading"])
+def _split_blocks(
+    features: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    q_means: tl.tensor,
+    heads: tl.tensor,
+    places: tl.tensor,
+    leading: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """Split a block of keys into runs, or one of queries into parts, whose means it also takes."""
+    block, head, side = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if block >= tl.load(counts + side):
+        return
+    first = (side * heads + head).to(tl.int64) * places
+    features, order = features + (first - leading) * _RANK, order + first + block * BLOCK
+    _halve_small(features, order, BLOCK)
+    if side == 0:
+        for half in range(2):
+            _halve_small(features, order + half * (BLOCK // 2), BLOCK // 2)
+        means = q_means + (first + block * BLOCK) // PART * PADDED_DIM + tl.arange(0, PADDED_DIM)
+        for part in range(BLOCK // PART):
+            token = tl.load(order + part * PART + tl.arange(0, PART))
+            queries = load_tokens(q, q_strides, head, token, token >= 0, DIM, PADDED_DIM).to(tl.float32)
+            tl.store(means + part * PADDED_DIM, tl.sum(finite_or_zero(queries), 0) * (1.0 / PART))
+
+
+def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int) -> Ordering:
+    """The arguments are those of `project`."""
+    features, orders, q_moments, counts = project(q, k, length, sizes, arch)
+    (_, _, heads, places), leading, most_blocks = orders.shape, sizes.leading, max(sizes.q_blocks, sizes.k_blocks)
+    order, spare, scratch = orders[0], orders[1], orders.new_empty((2, heads, places), dtype=torch.int8)
+    nodes = 1
+    while (largest := ceil_div(most_blocks, nodes)) > 2:
+        tile, warps = next(launch for limit, *launch in _LAUNCHES if largest <= limit)
+        _halve_large[(2 * heads * nodes,)](
+            features,
+            order,
+            spare,
+            scratch,
+            counts,
+            nodes,
+            heads,
+            places,
+            leading,
+            tile,
+            num_warps=warps,
+            enable_fp_fusion=True,
+        )
+        order, spare, nodes = spare, order, 2 * nodes
+    _halve_pairs[(2 * heads * nodes,)](
+        features, order, counts, nodes, heads, places, leading, num_warps=1, enable_fp_fusion=True
+    )
+    dims = q.shape[2], q_moments.shape[2]
+    q_means = q.new_empty((heads, places // method.PART, dims[1]))
+    _split_blocks[most_blocks, heads, 2](
+        features,
+        order,
+        counts,
+        q,
+        q.stride(),
+        q_means,
+        heads,
+        places,
+        leading,
+        *dims,
+        num_warps=1,
+        enable_fp_fusion=True,
+    )
+    return Ordering(order[0], order[1], q_moments, q_means, counts)

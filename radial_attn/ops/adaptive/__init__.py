@@ -1,1 +1,0 @@
-"""Adaptive attention: exact on the blocks that matter most for the call at hand, and summarised elsewhere."""

@@ -1,0 +1,120 @@
+"""`Report`: what ran."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from radial_attn.grid import TokenGrid
+from radial_attn.runtime.report.layer_errors import LayerErrors
+from radial_attn.runtime.report.recall_map import RecallMap
+from radial_attn.runtime.settings import Settings
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    """The self-attention of the latest run. A call is one layer in one forward of a transformer.
+
+    Attributes:
+        model: The name of the preset, or of the user's family.
+        settings: Those in force, with the preset's values filled in.
+        backend: What ran the sparse calls; None if there were none.
+        dense_backend: What ran the dense calls: a backend's name, or `"stock"`. None if there were none.
+        grid: The tokens of the latest forward.
+        density: The share of blocks that its layout keeps; where calls differ, as under `min_recall`, their mean.
+        steps: Denoising steps that were run, as far as they are known.
+        sparse_steps: Those of them in which any call was sparse.
+        bypassed_calls: Calls that another tool took away from the patch. They are in neither of the other counts.
+        dense_flops: What all the calls would have cost with dense attention.
+        saved_flops: The part of that which was skipped.
+        notes: Why attention ran dense where sparse might be expected, and other warnings.
+        recall: What `measure` or `min_recall` found in the sparse calls.
+        error: What `measure` found of their error against dense attention.
+        attention_seconds: The time that all the calls took. None if any was compiled, or left to another tool.
+        run_seconds: With that, the time from the start of the first call to the end of the last.
+
+    Example:
+        >>> import radial_attn
+        >>> print(radial_attn.Runtime("wan2.1-14b").report())
+        Radial attention on wan2.1-14b: nothing has run
+    """
+
+    model: str
+    settings: Settings
+    backend: str | None = None
+    dense_backend: str | None = None
+    grid: TokenGrid | None = None
+    density: float | None = None
+    steps: int = 0
+    sparse_steps: int = 0
+    sparse_calls: int = 0
+    dense_calls: int = 0
+    bypassed_calls: int = 0
+    dense_flops: int = 0
+    saved_flops: int = 0
+    notes: tuple[str, ...] = ()
+    recall: RecallMap | None = None
+    error: LayerErrors | None = None
+    attention_seconds: float | None = field(default=None, compare=False)
+    run_seconds: float | None = field(default=None, compare=False)
+
+    @property
+    def calls(self) -> int:
+        """The number of sparse, dense and bypassed calls together."""
+        return self.sparse_calls + self.dense_calls + self.bypassed_calls
+
+    @property
+    def saved_share(self) -> float:
+        """The share of self-attention's FLOPs that was skipped, over dense and sparse calls together."""
+        return self.saved_flops / self.dense_flops if self.dense_flops else 0.0
+
+    @property
+    def attention_share(self) -> float | None:
+        """The share of `run_seconds` that went to self-attention."""
+        return self.attention_seconds / self.run_seconds if self.attention_seconds and self.run_seconds else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in the types that JSON has, with a `version`."""
+        parts = {
+            name: asdict(part) for name in ("grid", "recall", "error") if (part := getattr(self, name)) is not None
+        }
+        parts |= {"settings": self.settings.to_dict()}
+        return {
+            "version": REPORT_VERSION,
+            **vars(self),
+            **parts,
+            "notes": list(self.notes),
+            "saved_share": self.saved_share,
+            "attention_share": self.attention_share,
+        }
+
+    def __str__(self) -> str:
+        rows = []
+        if self.grid is not None:
+            others = self.grid.tokens - self.grid.video_tokens
+            text = f" + {others:,} text or conditioning" if others else ""
+            rows.append(("tokens", f"{self.grid.frames} frames x {self.grid.tokens_per_frame:,}{text}"))
+        if self.sparse_calls:
+            far = ", with the far field" if self.settings.far_field else ""
+            far += ", adaptive" if self.settings.pattern == "adaptive" else ""
+            far += f", quality {self.settings.quality}" if self.settings.quality else ""
+            rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}{far}"))
+        if self.dense_calls:
+            rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))
+        if self.bypassed_calls:
+            rows.append(("bypassed", f"{self.bypassed_calls:,} calls"))
+        if self.steps:
+            rows.append(("steps", f"{self.sparse_steps} of {self.steps} sparse"))
+        if self.calls:
+            rows.append(("saved", f"{self.saved_share:.0%} of self-attention's FLOPs"))
+        if self.attention_share is not None:
+            seconds = f"{self.attention_seconds:.1f} s of {self.run_seconds:.1f} s"
+            rows.append(("time", f"{seconds} in self-attention ({self.attention_share:.0%})"))
+        if self.error is not None:
+            rows += [("error", self.error.summary()), *(("", line) for line in str(self.error).splitlines())]
+        if self.recall is not None:
+            rows.append(("recall", self.recall.summary()))
+            rows += [("", line) for line in str(self.recall).splitlines() if self.settings.measure]
+        rows += [("note", note) for note in self.notes]
+        summary = f"{self.sparse_calls:,} of {self.calls:,} calls ran sparse" if self.calls else "nothing has run"
+        return "\n".join([f"Radial attention on {self.model}: {summary}", *(f"  {k:<9}{v}" for k, v in rows)])

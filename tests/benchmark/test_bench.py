@@ -1,14 +1,15 @@
 """`bench` and `doctor` report what they ran. No test here depends on how long anything takes."""
 
 import json
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from radial_attn import InputError, radial_layout
 from radial_attn.backends import BACKENDS, Problem
-from radial_attn.benchmark import time_quality_settings_in_model
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.denoising import VARIANTS, measure_model
 from radial_attn.benchmark.self_test import adaptive_agrees
@@ -121,10 +122,10 @@ def test_the_quality_settings_are_timed_in_a_sparse_forward(monkeypatch):
     sizes = {"num_layers": 2, "num_attention_heads": 1, "attention_head_dim": 16, **TINY["wan2.1-14b"]}
     preset = PRESETS["wan2.1-14b"]
     small = replace(preset, config={**preset.config, **sizes}, height=128, width=256, frames=33)
-    monkeypatch.setattr("radial_attn.benchmark.quality.named_preset", lambda name: small)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quality_time.py"))
     forward, shapes = BACKENDS["reference"].forward, []
     monkeypatch.setattr(BACKENDS["reference"], "forward", lambda *call: shapes.append(call[1].shape) or forward(*call))
-    times = time_quality_settings_in_model("wan2.1-14b", "reference", seconds=1e-4)
+    times = example["milliseconds"](example["forward_calls"](small, "reference"), seconds=1e-4)
     assert list(times) == ["plain", "far field", "measure"] and min(times.values()) > 0
     assert set(shapes) == {(1, 9 * 128, 1, 16), (1, 256, 1, 16)}  # the whole call, and the sample that measures it
 

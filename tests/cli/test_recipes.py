@@ -1,7 +1,9 @@
 """The scripts in models/ keep working."""
 
 import os
+import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,21 @@ def test_a_recipe_parses_and_takes_more_flags(parsed, script):
     page = (script.parent / "README.md").read_text()
     assert options.model in page and f"{preset.height}x{preset.width}x{preset.frames}" in page
     assert parsed(script, "--prompt", "two words")[0] == "two words"
+
+
+@pytest.mark.parametrize("script", RECIPES, ids=lambda script: script.parent.name)
+def test_a_recipe_starts_from_quality_and_its_page_says_how_to_get_the_radial_mask(parsed, script):
+    _, options = parsed(script)
+    page = (script.parent / "README.md").read_text()
+    assert attention_settings(options.settings).quality == "balanced" and "`--quality balanced`" in page
+
+    preset = BY_CHECKPOINT[options.model]
+    steps = options.steps or preset.steps
+    flags = re.search(r"`(--pattern radial[^`]*)`", page)[1].split()
+    radial = attention_settings(parsed(script, *flags)[1].settings).filled_from(preset.settings)
+    published = attention_settings({}).filled_from(preset.settings)
+    assert radial.sparse_steps(steps) == published.sparse_steps(steps)
+    assert replace(radial, dense_steps=published.dense_steps) == published
 
 
 def test_every_family_with_a_preset_has_a_recipe(parsed):

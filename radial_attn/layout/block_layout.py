@@ -118,13 +118,13 @@ class BlockLayout:
         """Read a file that `save` wrote."""
         from radial_attn.layout.file import read_layout
 
-        return read_layout(path)
+        return read_layout(path, BlockLayout)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the layout as a versioned safetensors file."""
         from radial_attn.layout.file import write_layout
 
-        write_layout(self, path)
+        write_layout(path, self.indptr, self.indices, self._geometry())
 
     @property
     def tokens(self) -> int:
@@ -175,7 +175,8 @@ class BlockLayout:
         """The same mask for `torch.nn.attention.flex_attention`, compiled or not."""
         from radial_attn.layout.flex import block_mask
 
-        return block_mask(self, torch.device(device))
+        arrays = self.to_dense().to(device), self.to_bsr(device), self.transpose().to_bsr(device)
+        return block_mask(*arrays, (self.q_tokens, self.kv_tokens), (self.q_block, self.kv_block))
 
     def transpose(self) -> BlockLayout:
         """The layout with queries and keys swapped: for each key block, the query blocks that see it."""
@@ -218,8 +219,8 @@ class BlockLayout:
     def _row_of_entries(self) -> Tensor:
         return torch.repeat_interleave(self.indptr.diff().long())
 
-    def _geometry(self) -> tuple[int | None, ...]:
-        return self.q_tokens, self.kv_tokens, self.q_block, self.kv_block, self.heads
+    def _geometry(self) -> dict[str, int | None]:
+        return {name: getattr(self, name) for name in ("q_tokens", "kv_tokens", "q_block", "kv_block", "heads")}
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -230,7 +231,7 @@ class BlockLayout:
         )
 
     def __hash__(self) -> int:
-        return hash((self._geometry(), self.indices.numel()))
+        return hash((*self._geometry().values(), self.indices.numel()))
 
     def __repr__(self) -> str:
         return (

@@ -2,38 +2,36 @@
 
 import json
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from radial_attn.errors import InputError, one_line
 from radial_attn.io.files import replacing
-from radial_attn.layout.block_layout import BlockLayout
 
 KEY = "radial_attn.layout"
 VERSION = 1
 
+Layout = TypeVar("Layout")
 
-def write_layout(layout: BlockLayout, path: str | os.PathLike[str]) -> None:
-    header = {
-        "version": VERSION,
-        "q_tokens": layout.q_tokens,
-        "kv_tokens": layout.kv_tokens,
-        "q_block": layout.q_block,
-        "kv_block": layout.kv_block,
-        "heads": layout.heads,
-    }
+
+def write_layout(path: str | os.PathLike[str], indptr: Tensor, indices: Tensor, sizes: dict[str, int | None]) -> None:
+    header = json.dumps({"version": VERSION, **sizes})
     with replacing(path) as draft:
-        draft.write_bytes(save({"indptr": layout.indptr, "indices": layout.indices}, {KEY: json.dumps(header)}))
+        draft.write_bytes(save({"indptr": indptr, "indices": indices}, {KEY: header}))
 
 
-def read_layout(path: str | os.PathLike[str]) -> BlockLayout:
+def read_layout(path: str | os.PathLike[str], build: Callable[..., Layout]) -> Layout:
+    """`build` is the layout's constructor. Arrays that it refuses are reported as an unreadable file."""
     name = os.fspath(path)
     try:
         with safe_open(name, "pt") as file:
             header = json.loads((file.metadata() or {})[KEY])
             if header["version"] == VERSION:
-                return BlockLayout(
+                return build(
                     file.get_tensor("indptr"),
                     file.get_tensor("indices"),
                     header["q_tokens"],

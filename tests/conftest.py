@@ -31,7 +31,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def overridden_arch(monkeypatch):
     """Under TRITON_OVERRIDE_ARCH=sm89 the portable kernels take an RTX card's path, on whatever GPU there is."""
     if arch := os.environ.get("TRITON_OVERRIDE_ARCH"):
-        for module in ("backends.portable", "masks.adaptive.arrangement", "ops.far_field", "ops.recall"):
+        for module in ("backends.portable", "masks.adaptive.arrangement", "ops.summaries", "ops.recall"):
             monkeypatch.setattr(f"radial_attn.{module}.arch_of", lambda device: int(arch.removeprefix("sm")))
 
 

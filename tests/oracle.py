@@ -84,7 +84,7 @@ def block_mask(frames, frame_tokens, text, pattern, block, text_first=False, cac
 
 
 def far_field(q, k, v, layout, seeds, kv_lengths=None, scale=None):
-    """Dense attention in float64, in which each key that a query skips is replaced by the means of its pool.
+    """Dense attention in float64, in which each key that a query skips is replaced by the means of its cluster.
 
     `seeds` holds the seed tokens of each batch item.
     """
@@ -92,13 +92,13 @@ def far_field(q, k, v, layout, seeds, kv_lengths=None, scale=None):
     kept = kept.expand(q.shape[2], *kept.shape[-2:])
     for item in range(len(q)):
         length = k.shape[1] if kv_lengths is None else int(kv_lengths[item])
-        pooled = ~kept[..., :length].flatten(0, 1).all(0)
+        clustered = ~kept[..., :length].flatten(0, 1).all(0)
         for head in range(q.shape[2]):
             query = q[item, :, head].double() * (scale or q.shape[3] ** -0.5)
             key, value = (t[item, :, head // (q.shape[2] // k.shape[2])].double() for t in (k, v))
-            pool = (key[:length, None] - key[seeds[item]]).norm(dim=-1).argmin(1)
+            cluster = (key[:length, None] - key[seeds[item]]).norm(dim=-1).argmin(1)
             key, value, near = key[:length], value[:length], kept[head, :, :length]
-            fellows = ((pool[:, None] == pool) & pooled).double()
+            fellows = ((cluster[:, None] == cluster) & clustered).double()
             mean_key, mean_value = (fellows @ t / fellows.sum(1, keepdim=True).clamp(min=1) for t in (key, value))
             scores = torch.where(near, query @ key.T, query @ mean_key.T)
             outs.append((scores.softmax(1) * near) @ value + (scores.softmax(1) * ~near) @ mean_value)
@@ -110,7 +110,7 @@ def arranged(parts, q, k, v, scale):
     """In float64: exact on each arrangement's kept blocks, with its summaries and their slope for the rest."""
     out, group = torch.full_like(q, math.nan, dtype=torch.float64), q.shape[2] // k.shape[2]
     for part in parts:
-        dim, length, pools = q.shape[3], int(part.length), part.pools
+        dim, length, summaries = q.shape[3], int(part.length), part.summaries
         for own, head in enumerate(range(q.shape[2])[part.heads]):
             q_order, k_order = part.q_order[own, : q.shape[1]].long(), part.k_order[own, :length].long()
             assert sorted(q_order.tolist()) == list(range(q.shape[1]))
@@ -119,11 +119,11 @@ def arranged(parts, q, k, v, scale):
             key, value = (t[part.item, k_order, head // group].double() for t in (k, v))
             kept = part.kept()[own, row].repeat_interleave(128, 1)[:, :length]
             near = (query @ key.T * scale).masked_fill(~kept, -math.inf)
-            far = query @ pools.k[0, :, own].double().T * scale + pools.log_counts[0, own, row] * math.log(2)
+            far = query @ summaries.k[0, :, own].double().T * scale + summaries.log_weights[0, own, row] * math.log(2)
             near, far = torch.cat([near, far], 1).softmax(1).split([length, far.shape[1]], 1)
-            result = near @ value + far @ pools.v[0, :, own].double()
-            if pools.slope is not None:
-                matrix, offset, size = (t[own].double() for t in pools.slope)
+            result = near @ value + far @ summaries.v[0, :, own].double()
+            if summaries.slope is not None:
+                matrix, offset, size = (t[own].double() for t in summaries.slope)
                 moved = query @ matrix[:dim, :dim] - offset[:dim]
                 result += far.sum(1, keepdim=True) * size * moved / (1 + moved.square().sum(1, keepdim=True)).sqrt()
             out[part.item, q_order, head] = result

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
+from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.varlen import VarlenLayout
 
@@ -130,9 +130,22 @@ class Backend(ABC, Generic[Plan]):
 
     @abstractmethod
     def forward(
-        self, plan: Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
+        self,
+        plan: Plan,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        summaries: Summaries | None = None,
+        reordering: Reordering | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """A contiguous output shaped like `q`, and with `LSE` the log-sum-exp `[batch, heads, tokens]`."""
+        """Return a contiguous output shaped like `q`, and with `LSE` the log-sum-exp `[batch, heads, tokens]`.
+
+        `summaries` join the kept blocks in one softmax, and only a backend with `FAR_FIELD` or `ADAPTIVE` is given
+        them. Only one with `ADAPTIVE` is given a `reordering`, and then writes to `reordering.out` and need not
+        compute the log-sum-exp. Any other backend may leave these two parameters out.
+        """
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Plan:
         """With `DEVICE_LAYOUT`: the plan for a boolean block mask `[heads or 1, rows, columns]` on the device."""
@@ -142,28 +155,12 @@ class Backend(ABC, Generic[Plan]):
         """With `HEAD_CHOICE`: the plan in which head `h` runs the layout's head `choice[h]`, given on the device."""
         raise NotImplementedError
 
-    def forward_with_pools(
-        self, plan: Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
-    ) -> tuple[Tensor, Tensor]:
-        """With `FAR_FIELD`: `forward`, with the pools in the same softmax."""
-        raise NotImplementedError
-
     def tile_width(self, problem: Problem) -> int:
-        """With `ADAPTIVE` and `gpu_kernels`: the keys in a tile that `forward_reordered` takes."""
+        """With `ADAPTIVE` and `gpu_kernels`: the number of keys in a tile of the forward kernel."""
         raise NotImplementedError
 
-    def forward_reordered(
-        self,
-        tiles: Tiles,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor,
-        scale: float,
-        pools: Pools,
-        reordering: Reordering,
-    ) -> None:
-        """With `ADAPTIVE` and `gpu_kernels`: `forward_with_pools` for one item, whose queries the kernel reorders."""
+    def plan_from_tiles(self, tiles: Tiles, problem: Problem) -> Plan:
+        """With `ADAPTIVE` and `gpu_kernels`: the plan for tiles of that width, which a kernel has built."""
         raise NotImplementedError
 
     def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:

@@ -79,7 +79,7 @@ class FlashInfer(Backend[_Plan]):
         split_at = functools.lru_cache(maxsize=4)(functools.partial(_split, layout, q, k, scale))
         return _Plan(layout.kv_block, layout.columns - text_columns, split_at)
 
-    def forward(
+    def forward(  # type: ignore[override]  # it declares no feature that takes the optional arguments
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, Tensor]:
         batch, tokens, heads, _ = q.shape

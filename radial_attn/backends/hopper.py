@@ -1,12 +1,14 @@
 """Our warp-specialised kernel, for H100 and H200."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Gradients, Outcome, Problem
+from radial_attn.backends.base import Gradients, Problem
 from radial_attn.backends.machine import arch_of, why_not_half
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
+from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
 from radial_attn.kernels.configs import SM90, TileConfig
 
 
@@ -30,50 +32,24 @@ class Hopper(TiledBackend):
         return f"it needs an NVIDIA Hopper GPU (sm90), not {f'sm{arch}' if arch else f'{problem.device.type!r}'}"
 
     def forward(
-        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        from radial_attn.kernels.sm90.forward import attention
-
-        return attention(q, k, v, plan, kv_lengths, scale, self.int8)
-
-    def forward_with_pools(
-        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
-    ) -> tuple[Tensor, Tensor]:
-        from radial_attn.kernels.sm90.forward import attention
-
-        return attention(q, k, v, plan, kv_lengths, scale, self.int8, pools)
-
-    def forward_reordered(
         self,
-        tiles: Tiles,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor,
-        scale: float,
-        pools: Pools,
-        reordering: Reordering,
-    ) -> None:
-        from radial_attn.kernels.sm90.forward import attention
-
-        attention(q, k, v, tiles, kv_lengths, scale, self.int8, pools, reordering)
-
-    def backward(
-        self,
-        plan: tuple[Tiles, ...],
+        plan: Tiles,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         kv_lengths: Tensor | None,
         scale: float,
-        outcome: Outcome,
-    ) -> Gradients:
-        from radial_attn.kernels.portable import softmax_terms
+        summaries: Summaries | None = None,
+        reordering: Reordering | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        from radial_attn.kernels.sm90.forward import attention
+
+        return attention(q, k, v, plan, kv_lengths, scale, self.int8, summaries, reordering)
+
+    def backward_launcher(self, device: torch.device) -> Callable[..., Gradients]:
         from radial_attn.kernels.sm90.backward import gradients
 
-        terms = softmax_terms.compute(*outcome, scale)
-        by_query, by_key = plan
-        return gradients(q, k, v, outcome.out_grad, terms, by_query, by_key, kv_lengths, scale)
+        return gradients
 
 
 BACKEND = Hopper()

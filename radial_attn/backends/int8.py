@@ -9,7 +9,7 @@ from radial_attn.backends.base import Backend, Feature, Problem, why_too_small
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.backends.tiled import TiledBackend
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
+from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
 from radial_attn.layout import BlockLayout
 
 _Plan = tuple[TiledBackend, Tiles]
@@ -46,34 +46,25 @@ class Int8(Backend[_Plan]):
     def with_head_choice(self, plan: _Plan, choice: Tensor) -> _Plan:
         return plan[0], plan[1].with_head_choice(choice)
 
-    def forward(
-        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor | None]:
-        kernel, tiles = plan
-        return kernel.forward(tiles, q, k, v, kv_lengths, scale)
-
-    def forward_with_pools(
-        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
-    ) -> tuple[Tensor, Tensor]:
-        kernel, tiles = plan
-        return kernel.forward_with_pools(tiles, q, k, v, kv_lengths, scale, pools)
-
     def tile_width(self, problem: Problem) -> int:
         return self._kernel(problem).tile_width(problem)
 
-    def forward_reordered(
+    def plan_from_tiles(self, tiles: Tiles, problem: Problem) -> _Plan:
+        return self._kernel(problem), tiles
+
+    def forward(
         self,
-        tiles: Tiles,
+        plan: _Plan,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        kv_lengths: Tensor,
+        kv_lengths: Tensor | None,
         scale: float,
-        pools: Pools,
-        reordering: Reordering,
-    ) -> None:
-        kernel = self._kernel(Problem(q.device, q.dtype, q.shape[3]))
-        kernel.forward_reordered(tiles, q, k, v, kv_lengths, scale, pools, reordering)
+        summaries: Summaries | None = None,
+        reordering: Reordering | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        kernel, tiles = plan
+        return kernel.forward(tiles, q, k, v, kv_lengths, scale, summaries, reordering)
 
     def _kernel(self, problem: Problem) -> TiledBackend:
         if self.hopper.why_not(problem):

@@ -1,15 +1,17 @@
 """Our plain Triton kernel, for every NVIDIA GPU from sm80 on, and for the CPU under TRITON_INTERPRET=1."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Feature, Gradients, Outcome, Problem
+from radial_attn.backends.base import Feature, Gradients, Problem
 from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.backends.tuning import build_for
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles
+from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
 from radial_attn.kernels.configs import TileConfig, portable_config
 
 # Older releases of Triton crash as they compile these for the matrix units of data-centre Blackwell.
@@ -37,67 +39,31 @@ class Portable(TiledBackend):
         return f"Triton's interpreter runs it in float16 and float32, not {problem.dtype}"
 
     def forward(
-        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        return self._attend(plan, q, k, v, kv_lengths, scale)
-
-    def _attend(
         self,
-        tiles: Tiles,
+        plan: Tiles,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         kv_lengths: Tensor | None,
         scale: float,
+        summaries: Summaries | None = None,
         reordering: Reordering | None = None,
     ) -> tuple[Tensor, Tensor]:
         from radial_attn.kernels.portable.forward import attention
 
         arch = arch_of(q.device)
-        build = build_for(q, tiles, self.int8, arch)
-        return attention(q, k, v, tiles, kv_lengths, scale, self.int8, arch, build, reordering)
+        build = build_for(q, plan, self.int8, arch)
+        out, lse = attention(q, k, v, plan, kv_lengths, scale, self.int8, arch, build, reordering)
+        if summaries is not None:
+            from radial_attn.kernels.portable import summary_pass
 
-    def forward_with_pools(
-        self, plan: Tiles, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
-    ) -> tuple[Tensor, Tensor]:
-        from radial_attn.kernels.portable import far_field
+            summary_pass.extend(q, summaries, out, lse, scale, arch, reordering)
+        return out, lse
 
-        result = self.forward(plan, q, k, v, kv_lengths, scale)
-        far_field.extend(q, pools, *result, scale, arch_of(q.device))
-        return result
-
-    def forward_reordered(
-        self,
-        tiles: Tiles,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor,
-        scale: float,
-        pools: Pools,
-        reordering: Reordering,
-    ) -> None:
-        from radial_attn.kernels.portable import far_field
-
-        result = self._attend(tiles, q, k, v, kv_lengths, scale, reordering)
-        far_field.extend(q, pools, *result, scale, arch_of(q.device), reordering)
-
-    def backward(
-        self,
-        plan: tuple[Tiles, ...],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kv_lengths: Tensor | None,
-        scale: float,
-        outcome: Outcome,
-    ) -> Gradients:
-        from radial_attn.kernels.portable import softmax_terms
+    def backward_launcher(self, device: torch.device) -> Callable[..., Gradients]:
         from radial_attn.kernels.portable.backward import gradients
 
-        terms = softmax_terms.compute(*outcome, scale)
-        by_query, by_key = plan
-        return gradients(q, k, v, outcome.out_grad, terms, by_query, by_key, kv_lengths, scale, arch_of(q.device))
+        return partial(gradients, arch=arch_of(device))
 
 
 BACKEND = Portable()

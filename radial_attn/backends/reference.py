@@ -20,12 +20,12 @@ from radial_attn.backends.base import (
     why_too_small,
 )
 from radial_attn.backends.machine import upload
-from radial_attn.kernels.common.launch import Pools
+from radial_attn.kernels.common.launch import Reordering, Summaries
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.varlen import VarlenLayout, chunk_end
 
 _ROWS_AT_ONCE = 128  # bounds the score buffer, whatever the layout's block size
-_POOLED_ROWS_AT_ONCE = 1024
+_SUMMARY_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,21 @@ class Reference(Backend[_Plan]):
         return plan if plan.layout.heads is None else replace(plan, choice=choice.tolist())
 
     def forward(
-        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
+        self,
+        plan: _Plan,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        summaries: Summaries | None = None,
+        reordering: Reordering | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if reordering is not None:
+            (order,) = reordering.order[:, : q.shape[1]]  # without GPU kernels, heads are arranged one at a time
+            out, lse = self.forward(plan, q[:, order], k, v, kv_lengths, scale, summaries)
+            reordering.out[:, order] = out
+            return reordering.out, lse
         out, lse = no_keys_yet(q, v)
         for piece in plan.pieces(q.shape[2] // k.shape[2]):
             _, _, value, scores = piece.operands(q, k, v, kv_lengths, scale)
@@ -140,6 +153,8 @@ class Reference(Backend[_Plan]):
             # The total is at least 1, or 0 for a query with no key, whose output is then 0.
             piece.put(out, scores @ value / row_sum.clamp(min=1))
             piece.put(_by_token(lse), row_max + row_sum.log())
+        if summaries is not None:
+            _add_summaries(q, summaries, out, lse, scale)
         return out, lse
 
     def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
@@ -153,13 +168,6 @@ class Reference(Backend[_Plan]):
         block = problem.q_block, problem.kv_block
         layout = BlockLayout.from_dense(mask.squeeze(0).cpu(), q.shape[1], block, kv_tokens=k.shape[1])
         return _Plan(layout, upload(layout.indices, q.device))
-
-    def forward_with_pools(
-        self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, pools: Pools
-    ) -> tuple[Tensor, Tensor]:
-        result = self.forward(plan, q, k, v, kv_lengths, scale)
-        _add_pools(q, pools, *result, scale)
-        return result
 
     def backward(
         self,
@@ -216,30 +224,30 @@ class _Sequences(VarlenPlan):
         return q_grad, k_grad, v_grad
 
 
-def _add_pools(q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float) -> None:
+def _add_summaries(q: Tensor, summaries: Summaries, out: Tensor, lse: Tensor, scale: float) -> None:
     """Add the pools to the output and the log-sum-exp over the kept blocks, in place."""
-    k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], dim=1) for x in (pools.k, pools.v))
-    block_row = torch.arange(q.shape[1], device=q.device) // pools.q_block
-    for first in range(0, q.shape[1], _POOLED_ROWS_AT_ONCE):
-        rows = slice(first, first + _POOLED_ROWS_AT_ONCE)
-        near, near_lse = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
+    k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], dim=1) for x in (summaries.k, summaries.v))
+    block_row = torch.arange(q.shape[1], device=q.device) // summaries.q_block
+    for first in range(0, q.shape[1], _SUMMARY_ROWS_AT_ONCE):
+        rows = slice(first, first + _SUMMARY_ROWS_AT_ONCE)
+        exact, exact_lse = out[:, rows].transpose(1, 2), lse[:, :, rows, None]
         queries = q[:, rows].transpose(1, 2).to(k.dtype)
         scores = (queries @ k.mT).mul_(scale)
-        scores.add_(pools.log_counts[:, :, block_row[rows]], alpha=math.log(2))
-        row_max = torch.maximum(scores.amax(-1, keepdim=True), near_lse).clamp_(min=torch.finfo(k.dtype).min)
-        weights, near_weight = scores.sub_(row_max).exp_(), (near_lse - row_max).exp_()
-        row_sum = weights.sum(-1, keepdim=True) + near_weight  # at least 1, or 0 for a query with no key
-        far = weights @ v
-        if (slope := pools.slope) is not None:
+        scores.add_(summaries.log_weights[:, :, block_row[rows]], alpha=math.log(2))
+        row_max = torch.maximum(scores.amax(-1, keepdim=True), exact_lse).clamp_(min=torch.finfo(k.dtype).min)
+        weights, exact_weight = scores.sub_(row_max).exp_(), (exact_lse - row_max).exp_()
+        row_sum = weights.sum(-1, keepdim=True) + exact_weight  # at least 1, or 0 for a query with no key
+        estimate = weights @ v
+        if (slope := summaries.slope) is not None:
             moved = queries @ slope.matrix - slope.offset[:, None]
-            far += (
+            estimate += (
                 weights.sum(-1, keepdim=True)
                 * slope.size[:, None, None]
                 * moved
                 * (1 + moved.square().sum(-1, keepdim=True)).rsqrt()
             )
-        near.copy_((far + near_weight * near) / row_sum.clamp(min=1))
-        near_lse.copy_(row_max + row_sum.log())
+        exact.copy_((estimate + exact_weight * exact) / row_sum.clamp(min=1))
+        exact_lse.copy_(row_max + row_sum.log())
 
 
 BACKEND = Reference()

@@ -71,7 +71,7 @@ class Sage(Backend[_Plan]):
         mask = tiled.to_dense().reshape(-1, tiled.rows, tiled.columns)
         return _Plan(upload(mask, q.device), tile, bool(mask[..., 0].all()), layout.density == 1)
 
-    def forward(
+    def forward(  # type: ignore[override]  # it declares no feature that takes the optional arguments
         self, plan: _Plan, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float
     ) -> tuple[Tensor, None]:
         if reason := _why_not_this_call(q, k):

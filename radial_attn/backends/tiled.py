@@ -2,12 +2,13 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Feature, Problem, VarlenPlan, why_too_small
+from radial_attn.backends.base import Backend, Feature, Gradients, Outcome, Problem, VarlenPlan, why_too_small
 from radial_attn.backends.machine import upload, why_no_import, why_trial_fails, why_triton_is_too_old
 from radial_attn.backends.varlen import MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM, TiledVarlenPlan
 from radial_attn.grid import ceil_div
@@ -39,6 +40,10 @@ class TiledBackend(Backend[Tiles]):
     @abstractmethod
     def oldest_triton(self, problem: Problem) -> tuple[int, int]:
         """The first release of Triton that compiles the kernels for this problem."""
+
+    @abstractmethod
+    def backward_launcher(self, device: torch.device) -> Callable[..., Gradients]:
+        """The `gradients` function of this backend's backward kernels."""
 
     def why_not_here(self, problem: Problem) -> str | None:
         if reason := self.why_not_device(problem):
@@ -73,12 +78,30 @@ class TiledBackend(Backend[Tiles]):
     def tile_width(self, problem: Problem) -> int:
         return self.config(problem.device).forward[1]
 
+    def plan_from_tiles(self, tiles: Tiles, problem: Problem) -> Tiles:
+        return tiles
+
     def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
         return TiledVarlenPlan(self, layout, q, v, gradients, long=self.min_tokens)
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Tiles, ...]:
         config = self.config(q.device)
         return tiles_of(layout, config.dq, q.device), tiles_of(layout.transpose(), config.dkv, q.device)
+
+    def backward(
+        self,
+        plan: tuple[Tiles, ...],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+    ) -> Gradients:
+        from radial_attn.kernels.portable import softmax_terms
+
+        terms = softmax_terms.compute(*outcome, scale)
+        return self.backward_launcher(q.device)(q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale)
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Tiles:
         """Every shape here is known beforehand: `indices` has room for all blocks, and the kept ones fill its start."""

@@ -11,13 +11,7 @@ from radial_attn.errors import InputError, positive_number, true_or_false, whole
 from radial_attn.grid import hides_keys
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.device_layout import DeviceLayout
-from radial_attn.ops.operators import (
-    AUTO_WITH_GRADIENTS,
-    causal_attention_op,
-    device_layout_attention_op,
-    refined_attention_op,
-    sparse_attention_op,
-)
+from radial_attn.ops.operators import device_layout_attention_op, sparse_attention_op
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -119,11 +113,10 @@ def sparse_attention(
         return (out, lse) if return_lse else out
     if is_causal:
         check_backend(backend, Feature.CAUSAL)
-    if needs_gradients(q, k, v):
+    if gradients := needs_gradients(q, k, v):
         check_backend(backend, Feature.GRADIENTS)
-        backend = AUTO_WITH_GRADIENTS if backend == "auto" else backend
-    operator, last = (causal_attention_op, causal) if is_causal else (sparse_attention_op, return_lse)
-    out, lse = operator(q, k, v, *_arguments(layout, kv_lengths), scale, backend, last)
+    arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend
+    out, lse = sparse_attention_op(*arguments, causal if is_causal else None, return_lse, gradients, False, None)
     return (out, lse) if return_lse else out
 
 
@@ -158,7 +151,8 @@ def refined_attention(
     check_backend(backend, Feature.FAR_FIELD if far_field else Feature.HEAD_CHOICE)
     if needs_gradients(q, k, v):
         raise InputError(f"{setting} has no gradients; train without it, or generate under torch.no_grad()")
-    return refined_attention_op(q, k, v, *_arguments(layout, kv_lengths), scale, backend, far_field, choice)
+    arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend
+    return sparse_attention_op(*arguments, None, True, False, far_field, choice)
 
 
 def _device_layout_attention(
@@ -207,10 +201,6 @@ def _check_device_layout(layout: DeviceLayout, q: Tensor, k: Tensor) -> None:
 
 def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-
-
-def _arguments(layout: BlockLayout, kv_lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, int, int]:
-    return layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -8,9 +8,9 @@ from radial_attn import BackendError, BlockLayout, InputError, radial_layout, sp
 from radial_attn.backends import BACKENDS, Feature
 from radial_attn.benchmark.self_test import quality_agrees
 from radial_attn.kernels.common.launch import key_counts
-from radial_attn.ops import far_field
+from radial_attn.ops import summaries
 from radial_attn.ops.attention import refined_attention
-from radial_attn.ops.operators import refined_attention_op
+from radial_attn.ops.operators import sparse_attention_op
 from radial_attn.ops.recall import SAMPLED_QUERIES, sampled_recall, sparsest_meeting
 from radial_attn.ops.sampling import spread
 from tests import oracle
@@ -39,15 +39,15 @@ def ours(request, monkeypatch):
 
 
 @pytest.fixture
-def few_pools(monkeypatch):
-    """Several keys to a pool even at these lengths: one tile of the widest kernel that can run here."""
-    for name in ("_FEWEST_POOLS", "_POOL_TILE"):
-        monkeypatch.setattr(far_field, name, 128 if ON_GPU else 64)
+def few_clusters(monkeypatch):
+    """Several keys to a cluster even at these lengths: one tile of the widest kernel that can run here."""
+    for name in ("_FEWEST_CLUSTERS", "SUMMARY_TILE"):
+        monkeypatch.setattr(summaries, name, 128 if ON_GPU else 64)
 
 
 def check_far_field(subject, q, k, v, layout, kv_lengths=None, scale=None):
     out, lse = subject.run(q, k, v, layout, kv_lengths=kv_lengths, scale=scale, far_field=True, return_lse=True)
-    seeds = far_field.FarField.of(layout, DEVICE).seeds(key_counts(kv_lengths, k))
+    seeds = summaries.SummaryPlan.of(layout, DEVICE).seeds(key_counts(kv_lengths, k))
     want, want_lse = oracle.far_field(q, k, v, layout, seeds, kv_lengths, scale)
     assert (out.dtype, out.is_contiguous()) == (q.dtype, True)
     assert_close(subject, out, want)
@@ -56,7 +56,7 @@ def check_far_field(subject, q, k, v, layout, kv_lengths=None, scale=None):
     return out
 
 
-@pytest.mark.usefixtures("few_pools")
+@pytest.mark.usefixtures("few_clusters")
 class TestFarField:
     @pytest.mark.parametrize(
         ("tokens", "kv_tokens", "block", "dim"), [(300, 300, 128, 128), (257, 450, 64, 21), (330, 330, (192, 64), 40)]
@@ -76,7 +76,7 @@ class TestFarField:
             k[item, length:], v[item, length:] = torch.nan, torch.inf
         assert not check_far_field(ours, q, k, v, scattered(400), lengths(*valid))[2].any()
 
-    def test_a_row_that_keeps_nothing_sees_the_pools_and_one_that_keeps_all_is_unchanged(self, ours):
+    def test_a_row_that_keeps_nothing_sees_the_summaries_and_one_that_keeps_all_is_unchanged(self, ours):
         layout = BlockLayout.from_dense(torch.tensor([[0, 0, 0], [1, 1, 1], [0, 1, 0]]).bool(), 300)
         inputs = ours.inputs(300, heads=1)
         assert torch.equal(check_far_field(ours, *inputs, layout)[:, 128:256], ours.run(*inputs, layout)[:, 128:256])
@@ -108,26 +108,26 @@ class TestFarField:
         q[:, :128, :, 0] = 256
         check_far_field(ours, q, k, v, BlockLayout.from_dense(torch.tensor([[0, 0], [0, 1]]).bool()))
 
-    def test_pools_that_hold_most_keys_or_none(self, ours):
+    def test_clusters_that_hold_most_keys_or_none(self, ours):
         q, k, v = ours.inputs(900, heads=1)
         k = (k * 4).round() / 4  # so that no rounding breaks a tie between equal seeds
         k[:, 70:400], k[:, 450:880] = k[:, 0], k[:, 1]
-        mean = 12 if ours == Subject("int8", torch.float16) else 0  # empty pools must not widen int8's scale
+        mean = 12 if ours == Subject("int8", torch.float16) else 0  # empty clusters must not widen int8's scale
         check_far_field(ours, q, k + mean, v, scattered(900))
 
     @pytest.mark.gpu
-    def test_more_pools_in_all_than_16_bits_can_number(self, ours):
+    def test_more_clusters_in_all_than_16_bits_can_number(self, ours):
         check_far_field(ours, *ours.inputs(260, heads=65, batch=4), scattered(260))
 
-    def test_keys_kept_by_every_row_stay_out_of_the_pools(self, ours):
+    def test_keys_kept_by_every_row_stay_out_of_the_clusters(self, ours):
         """Such as text, whose values can be far larger than the video's."""
         layout = BlockLayout.from_dense(torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 1]]).bool())
-        assert far_field.FarField.of(layout, DEVICE).pooled.tolist() == list(range(256))
+        assert summaries.SummaryPlan.of(layout, DEVICE).clustered.tolist() == list(range(256))
         check_far_field(ours, *ours.inputs(384, heads=1), layout)
 
 
 @pytest.mark.parametrize("ours", subjects("int8"), indirect=True)
-@pytest.mark.usefixtures("few_pools")
+@pytest.mark.usefixtures("few_clusters")
 def test_int8_takes_a_choice_and_the_far_field_without_a_gpu_too(ours):
     layout, inputs = scattered(300), ours.inputs(300, heads=1)
     want = check_far_field(ours, *inputs, layout, scale=0.125)
@@ -137,8 +137,8 @@ def test_int8_takes_a_choice_and_the_far_field_without_a_gpu_too(ours):
 
 
 def test_the_far_field_is_dense_attention_where_keys_repeat(ours, monkeypatch):
-    """With 20 different keys, each with its own value, pooling loses nothing. This needs no oracle of the pools."""
-    monkeypatch.setattr(far_field, "_FEWEST_POOLS", 512 if ON_GPU else 128)
+    """With 20 different keys, each with its own value, the summaries are exact, so dense attention is the oracle."""
+    monkeypatch.setattr(summaries, "_FEWEST_POOLS", 512 if ON_GPU else 128)
     q, k, v = ours.inputs(640, heads=1)
     kind = torch.randint(20, (640,), generator=torch.Generator().manual_seed(0)).sort().values
     k, v, layout = k[:, kind], v[:, kind], scattered(640)
@@ -147,7 +147,7 @@ def test_the_far_field_is_dense_attention_where_keys_repeat(ours, monkeypatch):
     assert (ours.run(q, k, v, layout) - dense).norm() > 0.3 * dense.norm()
 
 
-@pytest.mark.usefixtures("few_pools")
+@pytest.mark.usefixtures("few_clusters")
 @pytest.mark.parametrize(("far", "block"), [(False, 128), (False, 64), (True, 128)])
 def test_heads_that_choose_equal_a_layout_for_each_head(ours, far, block):
     masks, choice = scattered(300, block, heads=3), torch.tensor([2, 0, 2, 1])
@@ -201,8 +201,8 @@ def test_the_far_field_refuses_gradients_and_other_libraries():
 def test_the_far_field_with_torchs_tools():
     q, k, v = Subject("reference", torch.float32).inputs(300)
     layout = scattered(300)
-    arguments = q, k, v, layout.indptr, layout.indices, lengths(280), 128, 128, 0.1, "reference", True, None
-    torch.library.opcheck(refined_attention_op, arguments)
+    arguments = q, k, v, layout.indptr, layout.indices, lengths(280), 128, 128, 0.1, "reference"
+    torch.library.opcheck(sparse_attention_op, (*arguments, None, True, False, True, None))
     with FlopCounterMode(display=False) as counter, torch.autocast(DEVICE.type, torch.bfloat16):
         want = sparse_attention(q, k, v, layout, far_field=True)
     assert counter.get_total_flops() == int(4 * q.numel() * 300 * layout.density)
@@ -211,11 +211,11 @@ def test_the_far_field_with_torchs_tools():
 
 
 @pytest.mark.parametrize("ours", subjects("triton"), indirect=True)
-@pytest.mark.usefixtures("few_pools")
+@pytest.mark.usefixtures("few_clusters")
 def test_doctor_notices_a_wrong_far_field(ours, monkeypatch):
     arguments = ours.name, *ours.inputs(300, heads=1), scattered(300), 0.01
     assert quality_agrees(*arguments)
-    monkeypatch.setattr("radial_attn.kernels.portable.far_field.extend", lambda *_: None)
+    monkeypatch.setattr("radial_attn.kernels.portable.summary_pass.extend", lambda *_: None)
     assert not quality_agrees(*arguments)
 
 

@@ -30,7 +30,7 @@ from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.masks.adaptive.arrangement import arrange
 from radial_attn.masks.adaptive.rule import AdaptiveRule
-from radial_attn.ops.far_field import FarField
+from radial_attn.ops.summaries import SummaryPlan
 
 
 class AbsentGpu:
@@ -77,8 +77,8 @@ def build(spec, handle_launches=compile_launches):
 
     def launch():
         if "quality" in more:
-            pools = FarField.of(layout, x.device).pools(x, x, None, 2, None, use_kernels=True)
-            backend.forward_with_pools(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, pools)
+            summaries = SummaryPlan.of(layout, x.device).summarise(x, x, None, 2, None, use_kernels=True)
+            backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, summaries)
             block_scores.block_scores(x, x, layout.indptr, block, 1.0, arch)
         elif "adaptive" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
@@ -98,7 +98,7 @@ def build(spec, handle_launches=compile_launches):
         ),
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
         mock.patch("radial_attn.masks.adaptive.arrangement.arch_of", lambda device: arch),
-        mock.patch("radial_attn.ops.far_field.arch_of", lambda device: arch),
+        mock.patch("radial_attn.ops.summaries.arch_of", lambda device: arch),
     ):
         return handle_launches(arch, launch)
 

@@ -10,7 +10,7 @@ import radial_attn.kernels
 
 pytest.importorskip("triton", "3.6")
 
-KERNELS = Path(radial_attn.__file__).parent
+PACKAGE = Path(radial_attn.__file__).parent
 PARTS = "int8", "backward", "quality", "adaptive", "packed"
 
 
@@ -18,7 +18,7 @@ def launches_in_the_source():
     """The file and line of every `kernel[grid](...)`."""
     return {
         (path, node.lineno)
-        for path in KERNELS.rglob("*.py")
+        for path in PACKAGE.glob("**/kernels/**/*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
     }

@@ -125,7 +125,7 @@ def test_the_trial_of_another_librarys_backend_reaches_its_sparse_kernel(monkeyp
 
 
 def test_the_operators_stay_out_of_cuda_graphs():
-    attentions = "sparse_attention", "sparse_attention_backward", "refined_attention", "device_layout_attention"
+    attentions = "sparse_attention", "sparse_attention_backward", "device_layout_attention"
     for name in (*attentions, "sampled_recall"):
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.radial_attn, name).default.tags
 
@@ -145,7 +145,23 @@ assert radial_attn.sparse_attention(x, x, x, radial_attn.radial_layout(3, 100)).
 def test_opcheck(device):
     q, k, v = (t.clone().requires_grad_() for t in inputs(device, 300))
     layout, kv_lengths = BlockLayout.full(300), torch.tensor([300, 290], device=device)
-    arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, 128, 128, 0.25, "auto", True
+    arguments = (
+        q,
+        k,
+        v,
+        layout.indptr,
+        layout.indices,
+        kv_lengths,
+        128,
+        128,
+        0.25,
+        "auto",
+        None,
+        True,
+        True,
+        False,
+        None,
+    )
     assert set(torch.library.opcheck(sparse_attention_op, arguments).values()) == {"SUCCESS"}
 
 
@@ -173,6 +189,13 @@ def test_the_backward_pass_counts_two_and_a_half_forwards():
     with FlopCounterMode(display=False) as counter:
         sparse_attention(q, k, v, LAYOUT).sum().backward()
     assert counter.get_total_flops() == pytest.approx(3.5 * 4 * 2 * 4 * 16 * 1300**2 * LAYOUT.density)
+
+
+def test_a_causal_call_counts_no_flops():
+    q, k, v = (t.clone().requires_grad_() for t in inputs(tokens=300))
+    with FlopCounterMode(display=False) as counter:
+        sparse_attention(q, k, v, BlockLayout.full(300), causal=100).sum().backward()
+    assert counter.get_total_flops() == 0
 
 
 def test_the_reference_is_exact_in_float64_and_ignores_autocast():

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+SUMMARY_TILE = 128  # The kernels read summaries in whole tiles, so their number is a multiple of this.
+
 
 class Tiles(NamedTuple):
     """A layout on the device, in compressed sparse rows, with blocks the size of a kernel's tile."""
@@ -96,12 +98,12 @@ class Slope(NamedTuple):
     size: Tensor  # float32 [heads]
 
 
-class Pools(NamedTuple):
+class Summaries(NamedTuple):
     """The far field as extra keys. Their number is a multiple of 128."""
 
     k: Tensor  # [batch, pools, K's heads, dim]
     v: Tensor
-    log_counts: Tensor  # contiguous [batch, heads, block rows, pools]: log2 of how many members the row skips
+    log_weights: Tensor  # contiguous [batch, heads, block rows, pools]: log2 of how many members the row skips
     q_block: int
     slope: Slope | None = None  # the kernels take one exactly when they reorder
 
@@ -136,7 +138,7 @@ def key_counts(kv_lengths: Tensor | None, k: Tensor) -> Tensor:
     return clamp_lengths(kv_lengths, k.shape[1])
 
 
-def tile_width(dim: int) -> int:
+def pad_head_dim(dim: int) -> int:
     """The width of the portable kernels' tiles for a head size."""
     return max(32, 1 << (dim - 1).bit_length())
 

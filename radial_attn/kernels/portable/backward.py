@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Tiles, tile_width
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Tiles, pad_head_dim
 from radial_attn.kernels.common.rows import LOG2_E, read_row, valid_keys
 from radial_attn.kernels.portable.softmax_terms import terms_of
 from radial_attn.kernels.portable.tiles import HeadSlice, can_use_tma, load_tile, source, store_tile
@@ -143,7 +143,7 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`by_key` is the transpose of `by_query`, with tiles of the same size."""
     batch, _, heads, dim = q.shape
-    queries, keys, padded_dim = by_query.height, by_query.width, tile_width(dim)
+    queries, keys, padded_dim = by_query.height, by_query.width, pad_head_dim(dim)
     use_tma = can_use_tma(arch, q, k, v, out_grad)
     inputs = (q, queries), (k, keys), (v, keys), (out_grad, queries)
     sources = [source(tensor, tokens, padded_dim, use_tma) for tensor, tokens in inputs]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import tile_width
+from radial_attn.kernels.common.launch import pad_head_dim
 from radial_attn.kernels.common.rows import LN_2, LOG2_E
 from radial_attn.kernels.portable.tiles import HeadSlice, can_use_tma, load_tile, source
 
@@ -55,7 +55,7 @@ def _block_scores(
 def block_scores(q: Tensor, k: Tensor, lengths: Tensor, block: int, scale: float, arch: int) -> Tensor:
     """`[batch, heads, key blocks, queries]`. `block` is 64 or 128."""
     batch, queries, heads, dim = q.shape
-    columns, padded, use_tma = triton.cdiv(k.shape[1], block), tile_width(dim), can_use_tma(arch, q, k)
+    columns, padded, use_tma = triton.cdiv(k.shape[1], block), pad_head_dim(dim), can_use_tma(arch, q, k)
     scores = q.new_empty((batch, heads, columns, queries), dtype=torch.float32)
     _block_scores[(batch * heads * columns,)](
         source(q, _QUERIES, padded, use_tma),

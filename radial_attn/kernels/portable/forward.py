@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, suits_tma, tile_width
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, pad_head_dim, suits_tma
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import (
     LN_2,
@@ -215,7 +215,7 @@ def attention(
 
         return forward.attention(q, k, v, tiles, kv_lengths, scale, int8, build.turn, reordering)
     batch, _, heads, dim = q.shape
-    padded_dim = tile_width(dim)
+    padded_dim = pad_head_dim(dim)
     if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
         # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
         q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)

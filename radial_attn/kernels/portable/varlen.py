@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, VarlenTiles, tile_width
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, VarlenTiles, pad_head_dim
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, valid_keys
 from radial_attn.kernels.portable.softmax_terms import terms_of
 from radial_attn.kernels.portable.tiles import HeadSlice, load_tile, store_tile, strided
@@ -278,5 +278,5 @@ def gradients(
 
 def _options(tiles: VarlenTiles, q: Tensor, v: Tensor) -> dict[str, int]:
     sizes = {"DIM": q.shape[3], "V_DIM": v.shape[3]}
-    padded = {f"PADDED_{name}": tile_width(size) for name, size in sizes.items()}
+    padded = {f"PADDED_{name}": pad_head_dim(size) for name, size in sizes.items()}
     return {**sizes, **padded, "SIDE": tiles.side, "num_warps": 8, "num_stages": 2, "enable_fp_fusion": True}

@@ -14,11 +14,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from radial_attn.kernels.common.gluon import HeadRows, Shared, head_rows_of, overflowed, per_row, sync_threads
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Pools, Reordering, Tiles, new_lse
+from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Summaries, Tiles, new_lse
 from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
 from radial_attn.kernels.configs import SM90_STAGES
-from radial_attn.kernels.sm90.mainloop import Pipelines, PoolTiles, mainloop
+from radial_attn.kernels.sm90.mainloop import Pipelines, SummaryTiles, mainloop
 from radial_attn.kernels.sm90.pipeline import (
     Descriptor,
     Pipeline,
@@ -46,20 +46,20 @@ class _TileCoord(NamedTuple):
 
 @gluon.jit
 def _producer(
-    sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, far: PoolTiles, LOADS_Q: gl.constexpr
+    sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, summaries: SummaryTiles, LOADS_Q: gl.constexpr
 ) -> None:
     """The producer warp."""
     for group in gl.static_range(gl.constexpr(pipelines.q.tiles.shape[0] if LOADS_Q else 0)):
         producer_load(pipelines.q, group, sources[0], coord.batch, coord.head, coord.token + 64 * group)
-    _produce_row(sources, pipelines, coord, row, far, 0)
+    _produce_row(sources, pipelines, coord, row, summaries, 0)
     if sources[2].dtype == gl.bfloat16:  # noqa: SIM102 (decided at compile time)
         if _second_pass_wanted(pipelines):
-            _produce_row(sources, pipelines, coord, row, far, _tiles(row, far))
+            _produce_row(sources, pipelines, coord, row, summaries, _tiles(row, summaries))
 
 
 @gluon.jit
 def _produce_row(
-    sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, far: PoolTiles, step: gl.tensor
+    sources: gl.tuple, pipelines: Pipelines, coord: _TileCoord, row: Row, summaries: SummaryTiles, step: gl.tensor
 ) -> None:
     k, v = sources[1], sources[2]
     KEYS: gl.constexpr = k.block_shape[2]
@@ -74,19 +74,21 @@ def _produce_row(
         producer_load(pipelines.v, step + j, v, coord.batch, coord.kv_head, v_at)
         v_at = k_at
     producer_load(pipelines.v, step + row.count, v, coord.batch, coord.kv_head, v_at)
-    if len(far) > 0:
-        for j in range(far.count):
+    if len(summaries) > 0:
+        for j in range(summaries.count):
             producer_load(pipelines.k, step + row.count + 1 + j, sources[3], coord.batch, coord.kv_head, j * KEYS)
             producer_load(pipelines.v, step + row.count + 1 + j, sources[4], coord.batch, coord.kv_head, j * KEYS)
-        if len(far.slope) > 0:
-            producer_load(pipelines.v, step + row.count + 1 + far.count, sources[5], coord.batch, coord.head, 0)
-            producer_load(pipelines.k, step + row.count + 1 + far.count, sources[3], coord.batch, coord.kv_head, 0)
+        if len(summaries.slope) > 0:
+            producer_load(pipelines.v, step + row.count + 1 + summaries.count, sources[5], coord.batch, coord.head, 0)
+            producer_load(
+                pipelines.k, step + row.count + 1 + summaries.count, sources[3], coord.batch, coord.kv_head, 0
+            )
 
 
 @gluon.jit
-def _tiles(row: Row, far: PoolTiles) -> gl.tensor:
+def _tiles(row: Row, summaries: SummaryTiles) -> gl.tensor:
     """How many one pass takes."""
-    return row.count + 1 + (far.count + len(far.slope) // 2 if len(far) > 0 else 0)
+    return row.count + 1 + (summaries.count + len(summaries.slope) // 2 if len(summaries) > 0 else 0)
 
 
 @gluon.jit
@@ -100,7 +102,7 @@ def _consumer(
     pipelines: Pipelines,
     coord: _TileCoord,
     row: Row,
-    far: PoolTiles,
+    summaries: SummaryTiles,
     gathered: HeadRows,
     DIM: gl.constexpr,
     GROUP: gl.constexpr,
@@ -122,11 +124,13 @@ def _consumer(
         q, shift = q_tile, 0.0
 
     FROZEN: gl.constexpr = out.dtype == gl.bfloat16  # float16 weights lack the range
-    acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, 0, FROZEN)
+    acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, summaries, 0, FROZEN)
     if FROZEN:
         _vote(pipelines, overflowed(acc, row_sum), GROUP)
         if _second_pass_wanted(pipelines):
-            acc, row_sum, row_max = mainloop(q, q_tile, factor, k_scales, pipelines, row, far, _tiles(row, far), False)
+            acc, row_sum, row_max = mainloop(
+                q, q_tile, factor, k_scales, pipelines, row, summaries, _tiles(row, summaries), False
+            )
 
     token = coord.token + 64 * GROUP
     result = acc * per_row(gl.where(row_sum == 0, 0.0, 1.0 / row_sum), acc)
@@ -187,11 +191,11 @@ def attention_kernel(
     q_tokens: gl.tensor,
     kv_tokens: gl.tensor,
     GROUPS: gl.constexpr,
-    pool_k: Descriptor = None,
-    pool_v: Descriptor = None,
-    pool_scales: gl.tensor = None,
-    log_counts: gl.tensor = None,
-    pools: gl.tensor = 0,
+    summary_k: Descriptor = None,
+    summary_v: Descriptor = None,
+    summary_scales: gl.tensor = None,
+    log_weights: gl.tensor = None,
+    summary_count: gl.tensor = 0,
     q_block: gl.tensor = 0,
     slope_matrix: Descriptor = None,
     slope_offset: gl.tensor = None,
@@ -211,14 +215,20 @@ def attention_kernel(
         k_scales += (batch_head // group).to(gl.int64) * gl.cdiv(kv_tokens, KEYS)
         k_mean += (batch_head // group).to(gl.int64) * k.block_shape[3]
     sources: gl.tuple = (q, k, v)
-    far: gl.tuple = ()
-    if log_counts is not None:
-        log_counts += (batch_head.to(gl.int64) * gl.cdiv(q_tokens, q_block) + coord.token // q_block) * pools
-        pool_scales += batch_head // group * (pools // KEYS)
-        sources, far = (q, k, v, pool_k, pool_v), PoolTiles(pools // KEYS, log_counts, pool_scales, ())
+    summaries: gl.tuple = ()
+    if log_weights is not None:
+        log_weights += (batch_head.to(gl.int64) * gl.cdiv(q_tokens, q_block) + coord.token // q_block) * summary_count
+        summary_scales += batch_head // group * (summary_count // KEYS)
+        sources, summaries = (
+            (q, k, v, summary_k, summary_v),
+            SummaryTiles(summary_count // KEYS, log_weights, summary_scales, ()),
+        )
     if slope_matrix is not None:
         slope = slope_offset + head * v.block_shape[3], slope_size + head
-        sources, far = (q, k, v, pool_k, pool_v, slope_matrix), PoolTiles(pools // KEYS, log_counts, pool_scales, slope)
+        sources, summaries = (
+            (q, k, v, summary_k, summary_v, slope_matrix),
+            SummaryTiles(summary_count // KEYS, log_weights, summary_scales, slope),
+        )
 
     pipelines = Pipelines(
         Pipeline(new_tiles(v, GROUPS, 64), (), ()) if len(reordering) > 0 else new_pipeline(q, GROUPS, 1),
@@ -230,9 +240,9 @@ def attention_kernel(
     gathered = head_rows_of(reordering, head) if len(reordering) > 0 else ()
     warp_specialize(
         _consumer,
-        (out, lse, q_tokens, scale, k_scales, k_mean, pipelines, coord, row, far, gathered, gl.constexpr(DIM)),
+        (out, lse, q_tokens, scale, k_scales, k_mean, pipelines, coord, row, summaries, gathered, gl.constexpr(DIM)),
         _producer,
-        (sources, pipelines, coord, row, far, gl.constexpr(len(reordering) == 0)),
+        (sources, pipelines, coord, row, summaries, gl.constexpr(len(reordering) == 0)),
         GROUPS,
     )
 
@@ -245,7 +255,7 @@ def attention(
     kv_lengths: Tensor | None,
     scale: float,
     int8: bool,
-    pools: Pools | None = None,
+    summaries: Summaries | None = None,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Tiles are 64 or 128 on each side, and the head size is at most 128. A `reordering` gets no log-sum-exp."""
@@ -264,19 +274,25 @@ def attention(
         scale,
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
-        **({} if pools is None else _pool_arguments(pools, tiles.width, padded_dim, k_mean if int8 else None)),
+        **(
+            {}
+            if summaries is None
+            else _summary_arguments(summaries, tiles.width, padded_dim, k_mean if int8 else None)
+        ),
         **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim}),
     )
     return out.contiguous() if reordering is None else out, lse
 
 
-def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor | None) -> dict[str, object]:
-    keys, scales = pools.k, pools.log_counts  # only int8 reads the scales
+def _summary_arguments(
+    summaries: Summaries, width: int, padded_dim: int, int8_mean: Tensor | None
+) -> dict[str, object]:
+    keys, scales = summaries.k, summaries.log_weights  # only int8 reads the scales
     if int8_mean is not None:
         keys, scales, _ = quantize_keys(keys, None, width, padded_dim, int8_mean)
     slope: dict[str, object] = {}
-    if pools.slope is not None:
-        matrix, offset, size = pools.slope
+    if summaries.slope is not None:
+        matrix, offset, size = summaries.slope
         offset = offset if offset.shape[1] == padded_dim else F.pad(offset, (0, padded_dim - offset.shape[1]))
         slope = {
             "slope_matrix": descriptor(matrix.transpose(0, 1)[None], width, padded_dim),
@@ -285,10 +301,10 @@ def _pool_arguments(pools: Pools, width: int, padded_dim: int, int8_mean: Tensor
         }
     return {
         **slope,
-        "pool_k": descriptor(keys, width, padded_dim),
-        "pool_v": descriptor(pools.v, width, padded_dim),
-        "pool_scales": scales,
-        "log_counts": pools.log_counts,
-        "pools": pools.k.shape[1],
-        "q_block": pools.q_block,
+        "summary_k": descriptor(keys, width, padded_dim),
+        "summary_v": descriptor(summaries.v, width, padded_dim),
+        "summary_scales": scales,
+        "log_weights": summaries.log_weights,
+        "summary_count": summaries.k.shape[1],
+        "q_block": summaries.q_block,
     }

@@ -20,11 +20,11 @@ class Pipelines(NamedTuple):
     voted: Shared
 
 
-class PoolTiles(NamedTuple):
+class SummaryTiles(NamedTuple):
     """A row's pools. With no far field, the kernel is compiled with an empty tuple in its place."""
 
     count: gl.tensor  # of tiles
-    log_counts: gl.tensor
+    log_weights: gl.tensor
     k_scales: gl.tensor
     slope: gl.tuple  # empty, or the head's offset and size; its matrix is then one more tile of V
 
@@ -37,7 +37,7 @@ def mainloop(
     k_scales: gl.tensor,
     pipelines: Pipelines,
     row: Row,
-    far: PoolTiles,
+    summaries: SummaryTiles,
     step: gl.tensor,
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
@@ -89,20 +89,20 @@ def mainloop(
             acc *= per_row(rescale, acc)
         operand = gl.convert_layout(p.to(operand.dtype), WEIGHTS)
 
-    if len(far) > 0:  # the first tile's are fetched under the row's last product
-        log_counts = gl.load(far.log_counts + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))
+    if len(summaries) > 0:  # the first tile's are fetched under the row's last product
+        log_weights = gl.load(summaries.log_weights + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))
     acc = warpgroup_mma(operand, consumer_wait(pipelines.v, step + row.count), acc)
     consumer_release(pipelines.v, step + row.count)
-    if len(far) > 0:
-        acc, row_sum, row_max = _add_pools(
+    if len(summaries) > 0:
+        acc, row_sum, row_max = _add_summaries(
             (acc, row_sum, row_max),
-            log_counts,
+            log_weights,
             q,
             q_tile,
             q_factor,
             unused,
             pipelines,
-            far,
+            summaries,
             step + row.count + 1,
             FROZEN,
         )
@@ -110,15 +110,15 @@ def mainloop(
 
 
 @gluon.jit
-def _add_pools(
+def _add_summaries(
     state: gl.tuple,
-    log_counts: gl.tensor,
+    log_weights: gl.tensor,
     q: gl.tensor,
     q_tile: Shared,
     q_factor: gl.tensor,
     unused: gl.tensor,
     pipelines: Pipelines,
-    far: PoolTiles,
+    summaries: SummaryTiles,
     step: gl.tensor,
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
@@ -126,32 +126,34 @@ def _add_pools(
     acc, row_sum, row_max = state
     KEYS: gl.constexpr = unused.shape[1]
     SCORES: gl.constexpr = product_layout(KEYS)
-    pool = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
-    near_sum = row_sum
-    for j in range(far.count):
-        factor = q_factor * gl.load(far.k_scales + j) if q.dtype == gl.int8 else q_factor
+    index = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
+    exact_sum = row_sum
+    for j in range(summaries.count):
+        factor = q_factor * gl.load(summaries.k_scales + j) if q.dtype == gl.int8 else q_factor
         qk = warpgroup_mma(q, consumer_wait(pipelines.k, step + j).permute((1, 0)), unused, use_acc=False)
         consumer_release(pipelines.k, step + j)
-        scores = _as_float(qk, SCORES) * factor[:, None] + log_counts[None, :]
-        log_counts = gl.load(far.log_counts + gl.minimum(j + 1, far.count - 1) * KEYS + pool)
+        scores = _as_float(qk, SCORES) * factor[:, None] + log_weights[None, :]
+        log_weights = gl.load(summaries.log_weights + gl.minimum(j + 1, summaries.count - 1) * KEYS + index)
         if not FROZEN:
             new_max = gl.maximum(row_max, gl.max(scores, 1))
             rescale, row_max = gl.exp2(row_max - new_max), new_max
             acc, row_sum = acc * per_row(rescale, acc), row_sum * per_row(rescale, row_sum)
-            near_sum *= per_row(rescale, near_sum)
+            exact_sum *= per_row(rescale, exact_sum)
         p = gl.exp2(scores - row_max[:, None])
         row_sum += thread_sums(p)
         operand = gl.convert_layout(p.to(pipelines.v.tiles.dtype), gl.DotOperandLayout(0, acc.type.layout, 2))
         acc = warpgroup_mma(operand, consumer_wait(pipelines.v, step + j), acc)
         consumer_release(pipelines.v, step + j)
-    if len(far.slope) > 0:
-        acc = _add_slope(acc, gl.sum(row_sum - near_sum, 1), q_tile, pipelines, far.slope, step + far.count)
+    if len(summaries.slope) > 0:
+        acc = _add_slope(
+            acc, gl.sum(row_sum - exact_sum, 1), q_tile, pipelines, summaries.slope, step + summaries.count
+        )
     return acc, row_sum, row_max
 
 
 @gluon.jit
 def _add_slope(
-    acc: gl.tensor, far_sum: gl.tensor, q_tile: Shared, pipelines: Pipelines, slope: gl.tuple, step: gl.tensor
+    acc: gl.tensor, summary_sum: gl.tensor, q_tile: Shared, pipelines: Pipelines, slope: gl.tuple, step: gl.tensor
 ) -> gl.tensor:
     DIM: gl.constexpr = acc.shape[1]
     offset, size = gl.load(slope[0] + gl.arange(0, DIM, gl.SliceLayout(0, acc.type.layout))), gl.load(slope[1])
@@ -160,7 +162,7 @@ def _add_slope(
     consumer_wait(pipelines.k, step)  # a spare tile, which keeps the two pipelines in step
     consumer_release(pipelines.k, step)
     moved -= offset[None, :]
-    return acc + moved * (per_row(far_sum, acc) * (gl.rsqrt(gl.sum(moved * moved, 1) + 1.0) * size)[:, None])
+    return acc + moved * (per_row(summary_sum, acc) * (gl.rsqrt(gl.sum(moved * moved, 1) + 1.0) * size)[:, None])
 
 
 @gluon.jit

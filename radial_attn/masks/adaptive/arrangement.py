@@ -11,9 +11,9 @@ from torch import Tensor
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import Pools, Reordering, Tiles, clamp_lengths, tile_width
+from radial_attn.kernels.common.launch import SUMMARY_TILE, Reordering, Summaries, Tiles, clamp_lengths, pad_head_dim
 from radial_attn.masks.adaptive import plain
-from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, POOL_TILE, RUN, SLOPE_PIECES
+from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, SLOPE_PIECES
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 
 _MEMORY_SHARE = 0.48  # of Q, K and V together, for the heads that are arranged at once
@@ -44,7 +44,7 @@ class Arrangement:
     q_order: Tensor
     k_order: Tensor
     counts: Tensor
-    pools: Pools
+    summaries: Summaries
     tiles: Tiles | None = None
 
     @property
@@ -55,7 +55,7 @@ class Arrangement:
     def kept(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """Boolean `[heads, rows, columns]`: the blocks that are exact."""
         columns = ceil_div(self.k.shape[1], BLOCK)
-        kept = self.pools.log_counts[0, :, rows, :: BLOCK // RUN].isneginf()
+        kept = self.summaries.log_weights[0, :, rows, :: BLOCK // RUN].isneginf()
         return F.pad(kept, (0, columns - kept.shape[2]), value=True)
 
     def exact_keys(self, query: int) -> Tensor:
@@ -67,14 +67,13 @@ class Arrangement:
 
     def attend(self, backend: Backend[Any], scale: float, out: Tensor) -> None:
         """Write these heads' part of the whole batch's `out`. Without `tiles` there is just one head."""
-        q, k, v, out = self.q, self.k, self.v, out[self.item : self.item + 1, :, self.heads]
-        if self.tiles is not None:
-            backend.forward_reordered(
-                self.tiles, q, k, v, self.length, scale, self.pools, Reordering(self.q_order, out)
-            )
-            return
-        order, plan = self.q_order[0, : q.shape[1]], backend.plan_on_device(self.kept(), problem_of(q), q, k)
-        out[:, order] = backend.forward_with_pools(plan, q[:, order], k, v, self.length, scale, self.pools)[0]
+        q, k, v, problem = self.q, self.k, self.v, problem_of(self.q)
+        if self.tiles is None:
+            plan = backend.plan_on_device(self.kept(), problem, q, k)
+        else:
+            plan = backend.plan_from_tiles(self.tiles, problem)
+        reordering = Reordering(self.q_order, out[self.item : self.item + 1, :, self.heads])
+        backend.forward(plan, q, k, v, self.length, scale, self.summaries, reordering)
 
 
 def arrange(
@@ -96,10 +95,10 @@ def _by_torch(
     counts, group = q.new_tensor(on_host, dtype=torch.int32), q.shape[2] // k.shape[2]
     for head in range(q.shape[2]):
         own = q[item, :, head], k[item, :, head // group], v[item, :, head // group]
-        q_order, k_order, pools = plain.arrange_head(*own, on_host, rule, scale)
+        q_order, k_order, summaries = plain.arrange_head(*own, on_host, rule, scale)
         queries, keys, values = (x[None, :, None] for x in (own[0], own[1][k_order], own[2][k_order]))
         yield Arrangement(
-            item, slice(head, head + 1), queries, keys, values, q_order[None], k_order[None], counts, pools
+            item, slice(head, head + 1), queries, keys, values, q_order[None], k_order[None], counts, summaries
         )
 
 
@@ -113,10 +112,11 @@ def _by_kernels(
     scale: float,
     backend: Backend[Any],
 ) -> Iterator[Arrangement]:
-    from radial_attn.masks.adaptive.kernels import choice, slope, summaries, tree
+    from radial_attn.masks.adaptive.kernels import choice, slope, tree
+    from radial_attn.masks.adaptive.kernels.summaries import summarise
 
     (_, q_tokens, heads, dim), (_, kv_tokens, kv_heads, _) = q.shape, k.shape
-    pools, runs = rule.pools(kv_tokens), ceil_div(kv_tokens, RUN * POOL_TILE) * POOL_TILE
+    slots, runs = rule.summary_slots(kv_tokens), ceil_div(kv_tokens, RUN * SUMMARY_TILE) * SUMMARY_TILE
     width = backend.tile_width(problem_of(q))
     own_q, own_k, own_v = q[item], k[item], v[item]
     ordering = tree.find_orders(own_q, own_k, length, rule.sizes(q_tokens, kv_tokens), arch_of(q.device))
@@ -124,12 +124,14 @@ def _by_kernels(
 
     def arranged(some: slice) -> Arrangement:
         own, queries = ordering.of_heads(some), q[item : item + 1, :, some]
-        found = summaries.summarise(own_k, own_v, own, some.start, heads // kv_heads, runs, scale)
-        tiles, log_weights = choice.choose(own, found, ceil_div(q_tokens, BLOCK), pools, scale, width)
+        found = summarise(own_k, own_v, own, some.start, heads // kv_heads, runs, scale)
+        tiles, log_weights = choice.choose(own, found, ceil_div(q_tokens, BLOCK), slots, scale, width)
         keys, values = _as_batches(found.kv, kv_tokens, dim)
-        key, value = _as_batches(found.vectors, pools, dim)
-        far = Pools(key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale))
-        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, far, tiles)
+        key, value = _as_batches(found.vectors, slots, dim)
+        summaries = Summaries(
+            key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale)
+        )
+        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, summaries, tiles)
 
     step = _heads_at_once(q, k, runs, width, backend.exact)
     for first in range(0, heads, step):
@@ -145,9 +147,9 @@ def _as_batches(x: Tensor, tokens: int, dim: int) -> list[Tensor]:
 def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:
     """As many as the memory allows, in groups of even size."""
     heads, blocks = q.shape[2], ceil_div(q.shape[1], BLOCK) * runs * RUN // BLOCK
-    ordering = heads * max(q.shape[1], k.shape[1]) * (16 + tile_width(k.shape[3]) * k.element_size() / PART)
-    keys = k.shape[1] * tile_width(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
-    slope = 4 * SLOPE_PIECES * tile_width(k.shape[3]) ** 2
+    ordering = heads * max(q.shape[1], k.shape[1]) * (16 + pad_head_dim(k.shape[3]) * k.element_size() / PART)
+    keys = k.shape[1] * pad_head_dim(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
+    slope = 4 * SLOPE_PIECES * pad_head_dim(k.shape[3]) ** 2
     tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # worth, log-weights and tiles
     room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
     most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))

@@ -15,6 +15,7 @@ from radial_attn.masks.adaptive.arrangement import Arrangement, arrange, problem
 from radial_attn.masks.adaptive.kernels.method import BLOCK
 from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
 from radial_attn.ops.attention import check_axes, check_call, needs_gradients
+from radial_attn.ops.plan_cache import planning_op
 from radial_attn.ops.recall import SAMPLED_QUERIES, block_weights
 from radial_attn.ops.sampling import spread
 
@@ -98,8 +99,8 @@ def attend_adaptively(
     return _adaptive_op(q, k, v, kv_lengths, rule.density, rule.leading, rule.trailing, scale, backend, measure)
 
 
-# The reference backend waits for the device, which a CUDA graph cannot record.
-@torch.library.custom_op("radial_attn::adaptive_attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+# This stays out of CUDA graphs too, because the reference backend synchronises with the device.
+@planning_op("radial_attn::adaptive_attention")
 def _adaptive_op(
     q: Tensor,
     k: Tensor,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import Pools, Slope
+from radial_attn.kernels.common.launch import Slope, Summaries
 from radial_attn.masks.adaptive.kernels import method
 from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, Counts
 from radial_attn.masks.adaptive.rule import AdaptiveRule
@@ -24,15 +24,15 @@ class _Moments(NamedTuple):
 
 def arrange_head(
     q: Tensor, k: Tensor, v: Tensor, counts: Counts, rule: AdaptiveRule, scale: float
-) -> tuple[Tensor, Tensor, Pools]:
+) -> tuple[Tensor, Tensor, Summaries]:
     """From `[tokens, dim]`: the order of the queries, that of the keys, and the summaries."""
     wide, leading = torch.promote_types(q.dtype, torch.float32), rule.leading
-    key, value = k.new_zeros((2, rule.pools(len(k)), k.shape[1]), dtype=wide)
+    key, value = k.new_zeros((2, rule.summary_slots(len(k)), k.shape[1]), dtype=wide)
     log_weights = key.new_full((ceil_div(len(q), BLOCK), len(key)), -math.inf)
     q_order, k_order = (torch.arange(len(x), device=x.device) for x in (q, k))
-    pools = Pools(key[None, :, None], value[None, :, None], log_weights[None, None], BLOCK)
+    summaries = Summaries(key[None, :, None], value[None, :, None], log_weights[None, None], BLOCK)
     if not counts.q_blocks or not counts.k_blocks:
-        return q_order, k_order, pools
+        return q_order, k_order, summaries
 
     queries = q[leading : leading + counts.q_blocks * BLOCK].to(wide)
     keys, values = (x[leading : leading + counts.k_blocks * BLOCK].to(wide) for x in (k, v))
@@ -67,7 +67,7 @@ def arrange_head(
     slope = _slope(
         (keys - key[:runs, None]) * shares[..., None], values - value[:runs, None], log_spread, q_moments.mean
     )
-    return q_order, k_order, pools._replace(slope=slope)
+    return q_order, k_order, summaries._replace(slope=slope)
 
 
 def _slope(keys: Tensor, values: Tensor, log_spread: Tensor, q_mean: Tensor) -> Slope:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from radial_attn.grid import ceil_div
-from radial_attn.masks.adaptive.kernels.method import BLOCK, DENSITY_BITS, POOL_TILE, RUN, Counts, Sizes
+from radial_attn.kernels.common.launch import SUMMARY_TILE
+from radial_attn.masks.adaptive.kernels.method import BLOCK, DENSITY_BITS, RUN, Counts, Sizes
 
 DEFAULT_DENSITY = 0.15
 
@@ -23,9 +24,9 @@ class AdaptiveRule:
     def kept(self, blocks: int) -> int:
         return min(max(1, ((2 * blocks * self._fixed_density >> DENSITY_BITS) + 1) // 2), blocks)
 
-    def pools(self, kv_tokens: int) -> int:
+    def summary_slots(self, kv_tokens: int) -> int:
         """The room for summaries, in whole tiles."""
-        return ceil_div(self.blocks(kv_tokens) * BLOCK // RUN, POOL_TILE) * POOL_TILE
+        return ceil_div(self.blocks(kv_tokens) * BLOCK // RUN, SUMMARY_TILE) * SUMMARY_TILE
 
     def share_kept(self, q_tokens: int, kv_tokens: int) -> float:
         """The share of all blocks that is exact, those of the leading and trailing tokens included."""

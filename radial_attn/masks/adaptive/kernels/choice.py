@@ -99,7 +99,7 @@ def _keep(
     heads: tl.tensor,
     rows: tl.tensor,
     runs: tl.tensor,
-    pools: tl.tensor,
+    slots: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
@@ -124,11 +124,11 @@ def _keep(
     tl.store(start_order + turn, entry)
 
     run = _RUNS_IN_BLOCK * column[:, None] + tl.arange(0, _RUNS_IN_BLOCK)[None, :]
-    weights = tl.where(kept[:, None], float("-inf"), tl.load(numbers + head * 3 * runs + run, mask=run < pools))
-    tl.store(log_weights + entry.to(tl.int64) * pools + run, weights, mask=run < pools)
+    weights = tl.where(kept[:, None], float("-inf"), tl.load(numbers + head * 3 * runs + run, mask=run < slots))
+    tl.store(log_weights + entry.to(tl.int64) * slots + run, weights, mask=run < slots)
 
 
-def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
+def choose(ordering: Ordering, runs: Runs, rows: int, slots: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
     """Tiles of this width, whose `order` runs over all heads; and the log-weights, `[heads, rows, pools]`."""
     q_means, counts, run_count, split = ordering.q_means, ordering.counts, runs.numbers.shape[2], method.BLOCK // width
     heads, parts, padded_dim = q_means.shape
@@ -151,7 +151,7 @@ def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, 
     indptr, indices, order = (
         counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))
     )
-    log_weights, columns = worth.new_empty((heads, rows, pools)), 1 << (worth.shape[2] - 1).bit_length()
+    log_weights, columns = worth.new_empty((heads, rows, slots)), 1 << (worth.shape[2] - 1).bit_length()
     _keep[(heads * rows,)](
         worth,
         runs.numbers,
@@ -163,7 +163,7 @@ def choose(ordering: Ordering, runs: Runs, rows: int, pools: int, scale: float, 
         heads,
         rows,
         run_count,
-        pools,
+        slots,
         columns,
         split,
         num_warps=min(max(1, columns // 512), 16),

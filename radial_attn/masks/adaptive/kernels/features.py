@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import tile_width
+from radial_attn.kernels.common.launch import pad_head_dim
 from radial_attn.kernels.common.quantize import magnitude
 from radial_attn.masks.adaptive.kernels import method
 from radial_attn.masks.adaptive.kernels.method import Sizes
@@ -188,7 +188,7 @@ def project(
         `[2, 2, heads, places]`; the queries' moments; and the `Counts`.
     """
     (q_tokens, heads, dim), (kv_tokens, kv_heads, _) = q.shape, k.shape
-    padded_dim, blocks = tile_width(dim), ceil_div(max(q_tokens, kv_tokens), method.BLOCK)
+    padded_dim, blocks = pad_head_dim(dim), ceil_div(max(q_tokens, kv_tokens), method.BLOCK)
     inputs, places, last = (q, q.stride(), k, k.stride()), blocks * method.BLOCK, (heads // kv_heads, dim, padded_dim)
     counts = q.new_empty(4, dtype=torch.int32)
     maps = q.new_empty((2, heads, padded_dim + 2, method.RANK), dtype=torch.float32)

@@ -10,7 +10,6 @@ from torch import Tensor
 BLOCK = 128  # tokens on each side of a block
 RUN = 64  # keys in one summary
 PART = 32  # queries whose mean has one vote in the choice of blocks
-POOL_TILE = 128  # the attention kernels take whole tiles of summaries
 DENSITY_BITS = 24  # a density is a fixed-point number, so that the host and the device round it alike
 
 RANK = 16  # coordinates in which tokens are compared

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import tile_width
+from radial_attn.kernels.common.launch import pad_head_dim
 from radial_attn.kernels.common.rows import LOG2_E
 from radial_attn.masks.adaptive.kernels import method
 from radial_attn.masks.adaptive.kernels.method import Ordering
@@ -103,7 +103,7 @@ def _summarise(
 def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: int, runs: int, scale: float) -> Runs:
     """For the query heads from `first_head` on that `ordering` has. `k` and `v` are `[tokens, all kv heads, dim]`."""
     heads, dim = len(ordering.keys), k.shape[2]
-    padded_dim, key_runs = tile_width(dim), ceil_div(len(k), method.RUN)
+    padded_dim, key_runs = pad_head_dim(dim), ceil_div(len(k), method.RUN)
     result = Runs(
         k.new_empty((2, heads, key_runs * method.RUN, padded_dim)),
         k.new_empty((3, heads, runs, padded_dim)),

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import Pools, Reordering, tile_width
+from radial_attn.kernels.common.launch import Reordering, Summaries, pad_head_dim
 from radial_attn.kernels.common.rows import LN_2, LOG2_E
 from radial_attn.kernels.portable.tiles import (
     HeadSlice,
@@ -19,7 +19,7 @@ from radial_attn.kernels.portable.tiles import (
     warps_for,
 )
 
-_POOLS = 64  # in a tile
+_SUMMARIES = 64  # in a tile
 
 
 @triton.jit(do_not_specialize=["heads", "group", "tokens", "q_block"])
@@ -28,7 +28,7 @@ def _extend(
     k_source: "Any",
     v_source: "Any",
     out_source: "Any",
-    log_counts: tl.tensor,
+    log_weights: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     scale: tl.tensor,
@@ -36,9 +36,9 @@ def _extend(
     group: tl.tensor,
     tokens: tl.tensor,
     q_block: tl.tensor,
-    pools: tl.tensor,
+    count: tl.tensor,
     QUERIES: tl.constexpr,
-    POOLS: tl.constexpr,
+    SUMMARIES: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
@@ -50,20 +50,22 @@ def _extend(
     batch, head = batch_head // heads, batch_head % heads
     query = at + tl.arange(0, QUERIES)
     lse += batch_head.to(tl.int64) * tokens + query
-    log_counts += (batch_head.to(tl.int64) * tl.cdiv(tokens, q_block) + at // q_block) * pools + tl.arange(0, POOLS)
+    log_weights += (batch_head.to(tl.int64) * tl.cdiv(tokens, q_block) + at // q_block) * count + tl.arange(
+        0, SUMMARIES
+    )
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
 
     if len(reordering) > 0:
         places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, True)
-        near = tl.load(places, mask=inside, other=0.0)
+        exact = tl.load(places, mask=inside, other=0.0)
     else:
-        near = load_tile(HeadSlice(out_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, False)
+        exact = load_tile(HeadSlice(out_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, False)
     # The kept blocks enter the online softmax as one key, whose score is their log-sum-exp and whose value is `out`.
-    acc = near.to(tl.float32)
+    acc = exact.to(tl.float32)
     row_max = tl.load(lse, mask=query < tokens, other=0.0) * LOG2_E
     row_sum = tl.where(row_max == float("-inf"), 0.0, 1.0)
     row_max = tl.maximum(row_max, -1e38)
-    near_sum = row_sum
+    exact_sum = row_sum
 
     if len(reordering) > 0:
         places, inside = reordered_rows(reordering, head, at, tokens, QUERIES, DIM, PADDED_DIM, False)
@@ -71,16 +73,16 @@ def _extend(
     else:
         q = load_tile(HeadSlice(q_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor = tl.full([], scale, tl.float32) * LOG2_E
-    for tile in range(pools // POOLS):
-        first = tl.cast(tile, tl.int32) * POOLS
-        qk = tl.dot(q, load_tile(k, first, None, POOLS, DIM, PADDED_DIM, TMA).T)
-        scores = qk * factor + tl.load(log_counts + first)[None, :]
+    for tile in range(count // SUMMARIES):
+        first = tl.cast(tile, tl.int32) * SUMMARIES
+        qk = tl.dot(q, load_tile(k, first, None, SUMMARIES, DIM, PADDED_DIM, TMA).T)
+        scores = qk * factor + tl.load(log_weights + first)[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale, p = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
-        values = load_tile(v, first, None, POOLS, DIM, PADDED_DIM, TMA)
+        values = load_tile(v, first, None, SUMMARIES, DIM, PADDED_DIM, TMA)
         acc = tl.dot(p.to(values.dtype), values, acc * rescale[:, None])
         row_sum, row_max = row_sum * rescale + tl.sum(p, 1), new_max
-        near_sum *= rescale
+        exact_sum *= rescale
 
     if len(slope) > 0:
         channel = tl.arange(0, PADDED_DIM)
@@ -88,7 +90,7 @@ def _extend(
         moved = tl.dot(q, matrix) - tl.load(slope[1] + head * PADDED_DIM + channel)[None, :]
         acc += (
             moved
-            * ((row_sum - near_sum) * tl.load(slope[2] + head) * tl.rsqrt(tl.sum(moved * moved, 1) + 1.0))[:, None]
+            * ((row_sum - exact_sum) * tl.load(slope[2] + head) * tl.rsqrt(tl.sum(moved * moved, 1) + 1.0))[:, None]
         )
 
     empty = row_sum == 0
@@ -102,17 +104,23 @@ def _extend(
 
 
 def extend(
-    q: Tensor, pools: Pools, out: Tensor, lse: Tensor, scale: float, arch: int, reordering: Reordering | None = None
+    q: Tensor,
+    summaries: Summaries,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    arch: int,
+    reordering: Reordering | None = None,
 ) -> None:
-    k, v, log_counts, q_block, slope = pools
+    k, v, log_weights, q_block, slope = summaries
     batch, tokens, heads, dim = q.shape
-    height, padded, use_tma = math.gcd(q_block, 128), tile_width(dim), can_use_tma(arch, q, k, v)
+    height, padded, use_tma = math.gcd(q_block, 128), pad_head_dim(dim), can_use_tma(arch, q, k, v)
     _extend[(batch * heads * triton.cdiv(tokens, height),)](
         source(q, height, padded, use_tma),
-        source(k, _POOLS, padded, use_tma),
-        source(v, _POOLS, padded, use_tma),
+        source(k, _SUMMARIES, padded, use_tma),
+        source(v, _SUMMARIES, padded, use_tma),
         source(out, height, padded, use_tma=False),
-        log_counts,
+        log_weights,
         out,
         lse,
         scale,
@@ -122,7 +130,7 @@ def extend(
         q_block,
         k.shape[1],
         QUERIES=height,
-        POOLS=_POOLS,
+        SUMMARIES=_SUMMARIES,
         DIM=dim,
         PADDED_DIM=padded,
         TMA=use_tma,

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import tile_width
+from radial_attn.kernels.common.launch import pad_head_dim
 from radial_attn.kernels.portable.tiles import HeadSlice, can_use_tma, load_tile, source, warps_for
 
-_KEYS, _POOLS = 128, 64
+_KEYS, _CLUSTERS = 128, 64
 _MEMBERS = tl.constexpr(4)
 _UNROLL = tl.constexpr(4)
 _RUN = tl.constexpr(64)
@@ -24,7 +24,7 @@ def _assign(
     k_source: "Any",
     seed_source: "Any",
     half_norms: tl.tensor,
-    pooled_columns: tl.tensor,
+    clustered_columns: tl.tensor,
     lengths: tl.tensor,
     slots: tl.tensor,
     members: tl.tensor,
@@ -32,9 +32,9 @@ def _assign(
     tokens: tl.tensor,
     kv_block: tl.tensor,
     columns: tl.tensor,
-    pools: tl.tensor,
+    clusters: tl.tensor,
     KEYS: tl.constexpr,
-    POOLS: tl.constexpr,
+    CLUSTERS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
@@ -43,27 +43,29 @@ def _assign(
     batch_head, at = tl.program_id(0) // tiles, tl.program_id(0) % tiles * KEYS
     batch, head = batch_head // heads, batch_head % heads
     keys = load_tile(HeadSlice(k_source, batch, head), at, tokens, KEYS, DIM, PADDED_DIM, TMA)
-    half_norms += batch_head.to(tl.int64) * pools + tl.arange(0, POOLS)
+    half_norms += batch_head.to(tl.int64) * clusters + tl.arange(0, CLUSTERS)
 
     # Keeping the scores of each key's best tile, and searching them once, is cheaper than an argmax in every tile.
-    best, pool = tl.full([KEYS], float("-inf"), tl.float32), tl.zeros([KEYS], tl.int32)
-    best_scores = tl.full([KEYS, POOLS], float("-inf"), tl.float32)
-    for tile in range(pools // POOLS):
-        first = tl.cast(tile, tl.int32) * POOLS
-        seeds = load_tile(HeadSlice(seed_source, batch, head), first, None, POOLS, DIM, PADDED_DIM, TMA)
+    best, cluster = tl.full([KEYS], float("-inf"), tl.float32), tl.zeros([KEYS], tl.int32)
+    best_scores = tl.full([KEYS, CLUSTERS], float("-inf"), tl.float32)
+    for tile in range(clusters // CLUSTERS):
+        first = tl.cast(tile, tl.int32) * CLUSTERS
+        seeds = load_tile(HeadSlice(seed_source, batch, head), first, None, CLUSTERS, DIM, PADDED_DIM, TMA)
         scores = tl.dot(keys, seeds.T) - tl.load(half_norms + first)[None, :]
         nearness = tl.max(scores, 1)
         nearer = nearness > best  # never for NaN, so a key that holds one joins the first pool
-        best, pool = tl.where(nearer, nearness, best), tl.where(nearer, first, pool)
+        best, cluster = tl.where(nearer, nearness, best), tl.where(nearer, first, cluster)
         best_scores = tl.where(nearer[:, None], scores, best_scores)
-    pool += tl.min(tl.where(best_scores == best[:, None], tl.arange(0, POOLS)[None, :], POOLS - 1), 1)
+    cluster += tl.min(tl.where(best_scores == best[:, None], tl.arange(0, CLUSTERS)[None, :], CLUSTERS - 1), 1)
 
     token = at + tl.arange(0, KEYS)
     column = token // kv_block
-    pooled = tl.load(pooled_columns + column, mask=token < tl.load(lengths + batch), other=0) != 0
-    slot = tl.where(pooled, batch_head * pools + pool, tl.num_programs(0) // tiles * pools)
+    clustered = tl.load(clustered_columns + column, mask=token < tl.load(lengths + batch), other=0) != 0
+    slot = tl.where(clustered, batch_head * clusters + cluster, tl.num_programs(0) // tiles * clusters)
     tl.store(slots + batch_head.to(tl.int64) * tokens + token, slot, mask=token < tokens)
-    tl.atomic_add(members + (batch_head.to(tl.int64) * columns + column) * pools + pool, 1, mask=pooled, sem="relaxed")
+    tl.atomic_add(
+        members + (batch_head.to(tl.int64) * columns + column) * clusters + cluster, 1, mask=clustered, sem="relaxed"
+    )
 
 
 class _Sorted(NamedTuple):
@@ -99,7 +101,7 @@ def _sum_runs(
     run_sums: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
-    pools: tl.tensor,
+    clusters: tl.tensor,
     spare: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -109,7 +111,7 @@ def _sum_runs(
     slot = tl.load(slots + run * _RUN).to(tl.int64)
     if (slot == tl.load(slots + run * _RUN + _RUN - 1)) & (slot != spare):
         total, rows = tl.zeros([_MEMBERS, PADDED_DIM], tl.float32), _Sorted(x, strides, order, heads, tokens)
-        total = _add_members(total, rows, slot // pools, run * _RUN, run * _RUN + _RUN, DIM)
+        total = _add_members(total, rows, slot // clusters, run * _RUN, run * _RUN + _RUN, DIM)
         tl.store(run_sums + run * PADDED_DIM + tl.arange(0, PADDED_DIM), tl.sum(total, 0))
 
 
@@ -123,16 +125,16 @@ def _mean(
     means: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
-    pools: tl.tensor,
+    clusters: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0).to(tl.int64)
-    batch_head = slot // pools
+    batch_head = slot // clusters
     start, end = tl.load(starts + slot), tl.load(starts + slot + 1)
     if start == end:  # it gets no weight; a real key in its place keeps int8's scale for the tile tight
-        start = tl.load(starts + batch_head * pools)
-        end = tl.minimum(start + 1, tl.load(starts + batch_head * pools + pools))
+        start = tl.load(starts + batch_head * clusters)
+        end = tl.minimum(start + 1, tl.load(starts + batch_head * clusters + clusters))
     first_run, end_run = tl.cdiv(start, _RUN), end // _RUN
     has_runs = first_run < end_run
 
@@ -144,24 +146,24 @@ def _mean(
         run = first + tl.arange(0, _MEMBERS)[:, None]
         total += tl.load(run_sums + run * PADDED_DIM + channel[None, :], mask=run < end_run, other=0)
     mean = tl.sum(total, 0) / tl.maximum(end - start, 1).to(tl.float32)
-    means += ((batch_head // heads * pools + slot % pools) * heads + batch_head % heads) * DIM
+    means += ((batch_head // heads * clusters + slot % clusters) * heads + batch_head % heads) * DIM
     tl.store(means + channel, mean, mask=channel < DIM)
 
 
 def assign(
-    k: Tensor, seeds: Tensor, half_norms: Tensor, pooled_columns: Tensor, lengths: Tensor, kv_block: int, arch: int
+    k: Tensor, seeds: Tensor, half_norms: Tensor, clustered_columns: Tensor, lengths: Tensor, kv_block: int, arch: int
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, dim = k.shape
-    pools, columns = seeds.shape[1], len(pooled_columns)
-    padded, use_tma = tile_width(dim), can_use_tma(arch, k, seeds)
+    clusters, columns = seeds.shape[1], len(clustered_columns)
+    padded, use_tma = pad_head_dim(dim), can_use_tma(arch, k, seeds)
     narrow = half_norms.numel() <= torch.iinfo(torch.int16).max  # which sorts in half the passes
     slots = k.new_empty((batch, heads, tokens), dtype=torch.int16 if narrow else torch.int32)
-    members = k.new_zeros((batch, heads, columns, pools), dtype=torch.int32)
+    members = k.new_zeros((batch, heads, columns, clusters), dtype=torch.int32)
     _assign[(batch * heads * triton.cdiv(tokens, _KEYS),)](
         source(k, _KEYS, padded, use_tma),
-        source(seeds, _POOLS, padded, use_tma),
+        source(seeds, _CLUSTERS, padded, use_tma),
         half_norms,
-        pooled_columns,
+        clustered_columns,
         lengths,
         slots,
         members,
@@ -169,9 +171,9 @@ def assign(
         tokens,
         kv_block,
         columns,
-        pools,
+        clusters,
         KEYS=_KEYS,
-        POOLS=_POOLS,
+        CLUSTERS=_CLUSTERS,
         DIM=dim,
         PADDED_DIM=padded,
         TMA=use_tma,
@@ -186,9 +188,9 @@ def assign(
 def means(x: Tensor, slots: Tensor, order: Tensor, starts: Tensor) -> Tensor:
     """Each pool's members are summed in a fixed order, with no atomics, so the result repeats bit for bit."""
     batch, tokens, heads, dim = x.shape
-    count, runs, padded = len(starts) - 1, len(slots) // _RUN.value, tile_width(dim)
-    pools = count // (batch * heads)
-    run_sums, result = x.new_empty((runs + 1, padded), dtype=torch.float32), x.new_empty((batch, pools, heads, dim))
+    count, runs, padded = len(starts) - 1, len(slots) // _RUN.value, pad_head_dim(dim)
+    clusters = count // (batch * heads)
+    run_sums, result = x.new_empty((runs + 1, padded), dtype=torch.float32), x.new_empty((batch, clusters, heads, dim))
     _sum_runs[(runs,)](
         x,
         x.stride(),
@@ -197,7 +199,7 @@ def means(x: Tensor, slots: Tensor, order: Tensor, starts: Tensor) -> Tensor:
         run_sums,
         heads,
         tokens,
-        pools,
+        clusters,
         count,
         dim,
         padded,
@@ -213,7 +215,7 @@ def means(x: Tensor, slots: Tensor, order: Tensor, starts: Tensor) -> Tensor:
         result,
         heads,
         tokens,
-        pools,
+        clusters,
         dim,
         padded,
         num_warps=1,

@@ -12,49 +12,48 @@ from torch import Tensor
 
 from radial_attn.backends.machine import arch_of, upload
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import Pools, key_counts
+from radial_attn.kernels.common.launch import SUMMARY_TILE, Summaries, key_counts
 from radial_attn.layout import BlockLayout
 from radial_attn.ops.sampling import spread
 
-_KEPT_KEYS_PER_POOL = 64  # so the far field's products are the same small share of the work at every length
-_FEWEST_POOLS = 512  # half as many gain about half as much on the built-in model
-_POOL_TILE = 128  # the kernels take whole tiles of pools
+_KEPT_KEYS_PER_CLUSTER = 64  # so the far field's products are the same small share of the work at every length
+_FEWEST_CLUSTERS = 512  # half as many gain about half as much on the built-in model
 _TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class FarField:
+class SummaryPlan:
     """The part of the work that depends on the layout alone. The tensors are on the device."""
 
     skipped: Tensor  # bool [the layout's heads or 1, rows, columns], padded to an aligned number of columns
-    pooled_columns: Tensor  # bool: whether any row skips it; the text and a sink frame thus stay out of the pools
-    pooled: Tensor  # those columns' tokens
+    clustered_columns: Tensor  # bool: whether any row skips it; the text and a sink frame thus stay out of the pools
+    clustered: Tensor  # those columns' tokens
     unpadded_seeds: Tensor  # what `seeds` gives for an item with no padding
     q_block: int
     kv_block: int
 
     @classmethod
-    def of(cls, layout: BlockLayout, device: torch.device) -> "FarField | None":
+    def of(cls, layout: BlockLayout, device: torch.device) -> "SummaryPlan | None":
         """None if the layout skips nothing."""
         if layout.density == 1:
             return None
         skipped = F.pad(~layout.to_dense().view(-1, layout.rows, layout.columns), (0, -layout.columns % 8))
         columns, tokens = skipped.flatten(0, 1).any(0), torch.arange(layout.kv_tokens, device="cpu")
-        pooled = tokens[columns[tokens // layout.kv_block]]
+        clustered = tokens[columns[tokens // layout.kv_block]]
         kept_keys = min(int(layout.indptr.diff().median()) * layout.kv_block, layout.kv_tokens)
-        pools = max(_FEWEST_POOLS, ceil_div(kept_keys, _KEPT_KEYS_PER_POOL * _POOL_TILE) * _POOL_TILE)
-        arrays = skipped, columns, pooled, pooled[spread(pools, len(pooled), "cpu")]
-        skipped, columns, pooled, seeds = (upload(array, device) for array in arrays)
-        return cls(skipped, columns, pooled, seeds, layout.q_block, layout.kv_block)
+        clusters = max(_FEWEST_CLUSTERS, ceil_div(kept_keys, _KEPT_KEYS_PER_CLUSTER * SUMMARY_TILE) * SUMMARY_TILE)
+        arrays = skipped, columns, clustered, clustered[spread(clusters, len(clustered), "cpu")]
+        skipped, columns, clustered, seeds = (upload(array, device) for array in arrays)
+        return cls(skipped, columns, clustered, seeds, layout.q_block, layout.kv_block)
 
     def seeds(self, lengths: Tensor) -> Tensor:
         """`[batch, pools]`: tokens from all over the pooled ones that are not padding."""
-        valid = torch.searchsorted(self.pooled, lengths.long())
-        return self.pooled[spread(len(self.unpadded_seeds), valid[:, None], lengths.device)]
+        valid = torch.searchsorted(self.clustered, lengths.long())
+        return self.clustered[spread(len(self.unpadded_seeds), valid[:, None], lengths.device)]
 
-    def pools(
+    def summarise(
         self, k: Tensor, v: Tensor, kv_lengths: Tensor | None, heads: int, choice: Tensor | None, use_kernels: bool
-    ) -> Pools:
+    ) -> Summaries:
         """For `heads` query heads. With kernels the means have K's dtype, and without they have at least 32 bits."""
         wide, lengths = torch.promote_types(k.dtype, torch.float32), key_counts(kv_lengths, k)
         if kv_lengths is None:
@@ -62,18 +61,18 @@ class FarField:
         else:
             seeds = k[torch.arange(len(k), device=k.device)[:, None], self.seeds(lengths)].contiguous()
         half_norms = (seeds.to(wide).square().sum(-1).mT / 2).contiguous()
-        arguments = k, seeds, half_norms, self.pooled_columns, lengths, self.kv_block
+        arguments = k, seeds, half_norms, self.clustered_columns, lengths, self.kv_block
         if use_kernels:
-            from radial_attn.kernels.portable import pooling
+            from radial_attn.kernels.portable import clustering
 
-        slots, members = pooling.assign(*arguments, arch_of(k.device)) if use_kernels else _assign(*arguments)
+        slots, members = clustering.assign(*arguments, arch_of(k.device)) if use_kernels else _assign(*arguments)
         slots, order = slots.flatten().sort(stable=True)
         starts = torch.searchsorted(slots, torch.arange(half_norms.numel() + 1, dtype=slots.dtype, device=k.device))
-        k, v = (pooling.means(x, slots, order, starts) if use_kernels else _means(x, order, starts) for x in (k, v))
+        k, v = (clustering.means(x, slots, order, starts) if use_kernels else _means(x, order, starts) for x in (k, v))
         # bfloat16 has the range that float16 lacks, and its rounding of a count is nothing beside the pooling itself.
-        log_counts = self._counts(members.to(torch.bfloat16 if use_kernels else wide), choice).to(wide).log2_()
-        log_counts = log_counts.expand(-1, -1, heads // k.shape[2], -1, -1).flatten(1, 2).contiguous()
-        return Pools(k, v, log_counts, self.q_block)
+        log_weights = self._counts(members.to(torch.bfloat16 if use_kernels else wide), choice).to(wide).log2_()
+        log_weights = log_weights.expand(-1, -1, heads // k.shape[2], -1, -1).flatten(1, 2).contiguous()
+        return Summaries(k, v, log_weights, self.q_block)
 
     def _counts(self, members: Tensor, choice: Tensor | None) -> Tensor:
         """The keys of each pool that each block row skips, `[batch, K's heads, the group or 1, rows, pools]`."""
@@ -86,21 +85,21 @@ class FarField:
 
 
 def _assign(
-    k: Tensor, seeds: Tensor, half_norms: Tensor, pooled_columns: Tensor, lengths: Tensor, kv_block: int
+    k: Tensor, seeds: Tensor, half_norms: Tensor, clustered_columns: Tensor, lengths: Tensor, kv_block: int
 ) -> tuple[Tensor, Tensor]:
     """Each key's slot, `[batch, heads, tokens]`, and the members from each column, `[batch, heads, columns, pools]`."""
-    batch, heads, pools = half_norms.shape
+    batch, heads, clusters = half_norms.shape
     seeds = seeds.permute(0, 2, 3, 1).to(half_norms.dtype)
     nearest = [
         (part.transpose(1, 2).to(seeds.dtype) @ seeds).sub_(half_norms[:, :, None]).max(-1).indices
         for part in k.split(_TOKENS_AT_ONCE, dim=1)
     ]
-    pool, token = torch.cat(nearest, dim=2), torch.arange(k.shape[1], device=k.device)
-    pooled = pooled_columns[token // kv_block] & (token < lengths[:, None, None])
-    members = k.new_zeros((batch, heads, len(pooled_columns) * pools), dtype=torch.int32)
-    members.scatter_add_(2, token // kv_block * pools + pool, pooled.int().expand_as(pool))
-    first = torch.arange(batch * heads, device=k.device).view(batch, heads, 1) * pools
-    return torch.where(pooled, first + pool, half_norms.numel()), members.view(batch, heads, -1, pools)
+    cluster, token = torch.cat(nearest, dim=2), torch.arange(k.shape[1], device=k.device)
+    clustered = clustered_columns[token // kv_block] & (token < lengths[:, None, None])
+    members = k.new_zeros((batch, heads, len(clustered_columns) * clusters), dtype=torch.int32)
+    members.scatter_add_(2, token // kv_block * clusters + cluster, clustered.int().expand_as(cluster))
+    first = torch.arange(batch * heads, device=k.device).view(batch, heads, 1) * clusters
+    return torch.where(clustered, first + cluster, half_norms.numel()), members.view(batch, heads, -1, clusters)
 
 
 def _means(x: Tensor, order: Tensor, starts: Tensor) -> Tensor:

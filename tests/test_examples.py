@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import sys
+import warnings
 from importlib import import_module
 from pathlib import Path
 
@@ -45,6 +46,16 @@ def test_an_example_is_run_here_and_imports_public_names(name):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("radial_attn"):
             assert node.module.count(".") <= 1
             assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__)
+
+
+@pytest.mark.parametrize(("page", "count"), [("attention", None), ("runtime", 1)])  # test_hosts.py runs the others
+def test_the_listings_of_a_page_run_in_order(page, count):
+    text = (EXAMPLES.parent / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    names = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # such short clips may run dense, and say so
+        exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[:count]), names)
+    assert names["out"].shape == names["q"].shape and names["out"].isfinite().all()
 
 
 def test_draw_mask(run):

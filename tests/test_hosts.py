@@ -1,4 +1,4 @@
-"""The listings of docs/hosts.md, in the real hosts. Set WAN_DIR or DIFFSYNTH_DIR to a clone's folder."""
+"""The listings of docs/runtime.md, in the real hosts. Set WAN_DIR or DIFFSYNTH_DIR to a clone's folder."""
 
 import os
 import re
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 
 import radial_attn
 
-WAN, DIFFSYNTH = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / "hosts.md").read_text(encoding="utf-8"), re.DOTALL
+_, WAN, DIFFSYNTH = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / "runtime.md").read_text(encoding="utf-8"), re.DOTALL
 )
 SIZE = {"dim": 64, "ffn_dim": 64, "num_heads": 2, "num_layers": 2, "text_dim": 32, "freq_dim": 32}
 HEIGHT, WIDTH, FRAME, STEPS = 128, 256, 128, 3

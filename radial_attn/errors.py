@@ -1,4 +1,4 @@
-"""The errors that the package raises on purpose, and the checks on single settings that raise them."""
+"""The package's exceptions, and the argument checks that raise them."""
 
 import math
 import numbers
@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-MAX_SIDE, MAX_FRAMES, MAX_PIXELS = 16_384, 1_000_000, 2**36  # of any video; H.264's encoder takes no longer side
+MAX_SIDE, MAX_FRAMES, MAX_PIXELS = 16_384, 1_000_000, 2**36  # MAX_SIDE is the H.264 encoder's limit
 
 
 class RadialError(Exception):
-    """A refusal whose one-line message names the cause and the fix."""
+    """The base class of the package's errors. The message is one line that names the cause and the fix."""
 
 
 class InputError(RadialError, ValueError):
@@ -67,7 +67,7 @@ def parse_size(size: Any) -> tuple[int, int, int]:
 
 
 def resolve_size(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options with `height`, `width` and `frames` in place of any `size`. The two ways must not disagree."""
+    """Replace the option `size` with `height`, `width` and `frames`. Raises if both are given and disagree."""
     resolved = dict(options)
     if (size := resolved.pop("size", None)) is not None:
         for name, value in zip(("height", "width", "frames"), parse_size(size), strict=True):

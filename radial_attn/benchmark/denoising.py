@@ -113,7 +113,7 @@ def _time_variant(
 
     def forward() -> float:
         with _first_blocks(model, lists):
-            model(**inputs)  # compiles and plans, at a fraction of the cost
+            model(**inputs)  # compiles and plans, at a fraction of a whole forward pass's cost
         outputs = []
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -167,7 +167,7 @@ def _why_not(variant: Variant, problem: Problem) -> str | None:
 
 
 def random_transformer(preset: Preset, device: torch.device, dtype: torch.dtype) -> Any:
-    """Weights of the dtypes that `from_pretrained` gives, made on the device without a float32 copy."""
+    """Build the transformer directly on the device, with random weights in the dtypes that `from_pretrained` uses."""
     import diffusers
 
     default = torch.get_default_dtype()

@@ -23,7 +23,7 @@ from radial_attn.runtime import Runtime
 
 METHODS = ("dense", "int8", "radial", "far-field", "adaptive", "adaptive-int8", "sol", "spark")
 _DENSITIES, _THRESHOLDS, _BUDGET = (0.05, 0.1, 0.2, 0.3), (1.5, 1.0, 0.5), 0.9
-_GPU_HEAD_DIM = 128  # that of video diffusion models. Zeros fill the heads up to it, and change no result.
+_GPU_HEAD_DIM = 128  # as in video diffusion models. Heads are zero-padded to it, which changes no result.
 _FIRST_LAYER, _LAYER_STEP = 2, 4
 _MAX_SIDE, _MAX_PIXELS = 8192, 2**29  # those pixels make a million of V-JEPA 2's tokens
 
@@ -78,7 +78,7 @@ def measure_fidelity(
     progress: Callable[[str], None],
 ) -> FidelityResult:
     """The model itself runs dense, so that every method gets the same inputs, from every fourth layer."""
-    for path in videos:  # thumbnails show a short or damaged clip before the model is downloaded
+    for path in videos:  # decode thumbnails, to find a short or damaged clip before the download
         read_clip(path, (16, 16, size[2]))
     encoder = Encoder(model, size, device)
     config = encoder.module.config
@@ -122,7 +122,7 @@ def _why_not(method: str, problem: Problem) -> str | None:
 
 def _contenders(method: str, grid: TokenGrid, problem: Problem) -> Iterator[_Contender]:
     def ours(setting: str, **settings: Any) -> _Contender:
-        backend = "int8" if method.endswith("int8") else choose_backend("auto", problem).name  # a named one always runs
+        backend = "int8" if method.endswith("int8") else choose_backend("auto", problem).name  # `auto` may run dense
         runtime = Runtime(dense_steps=0, dense_layers=0, backend=backend, **settings)
         return _Contender(
             method, setting, partial(runtime.attention, layer=0, grid=grid), lambda: runtime.report().density

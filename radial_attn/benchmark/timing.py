@@ -15,8 +15,8 @@ def interleaved_medians(
 ) -> dict[str, float]:
     """Each warmed-up call's median milliseconds over about `seconds`.
 
-    A GPU's clock follows its power and heat, so the contenders take turns, and each turn is long enough to be limited
-    by power as real work is.
+    A GPU's clock speed drifts with power and temperature, so the calls take turns. Each turn is long enough to reach
+    the power limit, as a real workload does.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(1, _ROUNDS + 1):

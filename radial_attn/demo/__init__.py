@@ -1,4 +1,4 @@
-"""The small trained Wan-architecture pipeline that runs when no model is given. models/demo makes it."""
+"""The small trained Wan-architecture pipeline that runs when no model is given. models/demo trains it."""
 
 from pathlib import Path
 from typing import Any

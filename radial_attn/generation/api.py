@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,8 @@ from radial_attn.generation.run.pixel_watch import PixelWatch
 from radial_attn.generation.run.render import render
 from radial_attn.generation.run.stopwatch import Seconds
 from radial_attn.generation.run.truncation import saying_what_is_cut
-from radial_attn.io.files import check_no_overlap, check_writable, output_path
-from radial_attn.io.text import Prompt, read_prompts
+from radial_attn.io.files import check_no_overlap, check_writable, make_folder, output_path
+from radial_attn.io.prompts import Prompt, read_prompts
 from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
 from radial_attn.runtime.report.report import Report
 
@@ -43,11 +43,9 @@ class GeneratedVideo:
     Attributes:
         frames: uint8 `[frames, height, width, 3]`, as they were before they were encoded.
         report: What its attention calls did.
-        denoising_seconds: From the transformer's first call to the end of its last, with any compiling.
-        total_seconds: With encoding, decoding and export too, and the loading that it waited for.
+        seconds: The time of each stage, from loading to writing.
+        sound: The audio's `samples` and `rate`, if the model generates audio.
         query_picture: The picture that `query` asked for, unless no call ran sparse.
-        seconds: That total, stage by stage.
-        sound: Its `samples` and their `rate`, if the model makes any.
     """
 
     frames: np.ndarray
@@ -56,16 +54,23 @@ class GeneratedVideo:
     seed: int
     fps: float
     report: Report
-    denoising_seconds: float
-    total_seconds: float
-    query_picture: Path | None = None
-    seconds: Seconds = field(default_factory=Seconds)
+    seconds: Seconds
     sound: Sound | None = None
+    query_picture: Path | None = None
+
+    @property
+    def denoising_seconds(self) -> float:
+        """From the transformer's first call to the end of its last, including any compilation."""
+        return self.seconds.denoising
+
+    @property
+    def total_seconds(self) -> float:
+        return self.seconds.total
 
 
 @dataclass(frozen=True)
 class BatchResult:
-    """The files that were made, those that were already there, and by line of the prompt file why others failed."""
+    """The files that were made or already existed. `failed` maps a line of the prompt file to its error."""
 
     made: list[Path]
     already_there: list[Path]
@@ -79,10 +84,10 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
     Args:
         prompt: What the video shows. Only the built-in model has a default.
         **options: The flags of `radial-attn generate`, with underscores, such as `model`, `output` and `lora`. They
-            include the settings of `apply`, but for `preset` and `family`, which come from the checkpoint.
+            include the settings of `apply`, except `preset` and `family`, which come from the checkpoint.
 
     Returns:
-        The video. Under torchrun, every rank but the first gets None.
+        The video. Under torchrun, only rank 0 gets it, and the others get None.
 
     Raises:
         InputError: An option, a file or the model cannot be used. This is found before the weights load if it can be.
@@ -120,7 +125,7 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
 def generate_batch(
     prompt_file: str | os.PathLike[str], on_video: Callable[[GeneratedVideo], None] | None = None, **options: Any
 ) -> BatchResult:
-    """Make a video for each line of a file, but for those that an earlier call has finished.
+    """Make a video for each line of a file, skipping those that an earlier call finished.
 
     Args:
         prompt_file: A text file with one prompt a line.
@@ -145,7 +150,9 @@ def generate_batch(
         raise InputError("--query draws on one video; give --prompt, not --prompt-file")
     prompts, job, folder = read_prompts(Path(prompt_file)), make_job(given, ranks), given.output or Path("videos")
     if ranks.leads:
-        _make_folder(folder)
+        if folder.suffix.lower() in ENCODER_FLAGS and not folder.is_dir():
+            raise InputError(f"with --prompt-file, --output names a folder, not a video such as {folder.name!r}")
+        make_folder(folder)
         check_outputs(given, job, {"--output": folder / "trial.mp4"})
     shared = {"model": job.checkpoint.source if given.model else None, **job.to_dict()}
     items = batch_items(prompts, given.seed, folder, shared, _conditions(job, given))
@@ -169,12 +176,12 @@ def checked_prompt(text: str | None, options: Options) -> str:
 
 
 def named_prompts(prompt: str, job: Job, name: str = "the prompt") -> dict[str, str]:
-    """The user's texts in one video, under the names that a message gives them."""
+    """The prompt and the negative prompt, keyed by the names that the truncation warning uses."""
     return {name: prompt, "the negative prompt": job.arguments.get("negative_prompt", "")}
 
 
 def check_outputs(options: Options, job: Job, outputs: Mapping[str, Path]) -> None:
-    """Raise unless these files, and any calibration, can be written over no input. `--output` is the video."""
+    """Raise if an output or the calibration file is unwritable or would overwrite an input."""
     written = {**outputs, "--save-calibration": options.save_calibration}
     check_no_overlap(written, (options.image, options.last_image, options.video, *job.files()))
     check_video_output(outputs["--output"], job.fps, job.task.makes_sound)
@@ -211,25 +218,13 @@ class _Loaded:
         seconds = replace(result.seconds, loading=loading, writing=time.perf_counter() - rendered)
         report = replace(self.handle.report(), model=job.checkpoint.preset.name)
         report = replace(report, settings=replace(report.settings, pattern=job.settings.pattern))  # not a `PixelWatch`
-        return GeneratedVideo(
-            result.frames, path, prompt, seed, job.fps, report, seconds.denoising, seconds.total,
-            seconds=seconds, sound=result.sound,
-        )  # fmt: skip
-
-
-def _make_folder(folder: Path) -> None:
-    if folder.suffix.lower() in ENCODER_FLAGS and not folder.is_dir():
-        raise InputError(f"with --prompt-file, --output names a folder, not a video such as {folder.name!r}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {str(folder)!r}: {error.strerror}; choose another") from error
+        return GeneratedVideo(result.frames, path, prompt, seed, job.fps, report, seconds, result.sound)
 
 
 def _make_all(
     items: list[BatchItem], job: Job, ranks: Ranks, on_video: Callable[[GeneratedVideo], None] | None
 ) -> dict[int, str]:
-    """Make these videos, and return why any failed, by line."""
+    """Make these videos, and return the errors by line number."""
     failed = {item.prompt.line: item.prompt.fault for item in items if item.prompt.fault}
     for line, fault in failed.items() if ranks.leads else ():
         logger.error("line %d: %s", line, fault)
@@ -259,7 +254,7 @@ def _make_all(
 
 
 def _conditions(job: Job, options: Options) -> dict[str, Any]:
-    """What decides the look of a batch's videos, apart from the settings that their names come from."""
+    """What affects a batch's videos but is not hashed into their file names."""
     checkpoint = job.checkpoint
     conditions = {
         "dtype": str(job.placement.dtype).removeprefix("torch."),

@@ -1,4 +1,4 @@
-"""`compare`: one seed with dense attention and with one or more settings, and what is written about them."""
+"""`compare`: generate one seed with dense attention and with each sparse setting, and score the differences."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ from radial_attn.runtime.settings import Settings
 logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
 _BESIDE = (".json", "-recall.png")  # the endings of the files that go with the video
-_SHARED = ("compile", "measure")  # the same in all runs, so that their times can be set against each other
+_SHARED = ("compile", "measure")  # the same in all runs, so that their times are comparable
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Comparison:
     Attributes:
         scores: PSNR and SSIM of the first setting's video against the dense one.
         denoising_seconds: Under `"dense"`, and the first setting's under `"radial"`, with any compiling.
-        report: That of the first setting's run, with its recall map.
+        report: The report of the first setting's run, with its recall map.
         files: The videos side by side, the JSON record, and the recall map unless no call ran sparse.
         trials: Every setting, the first included.
         floor: The scores of a second dense video that differs only in rounding, unless that was left out.
@@ -120,7 +120,7 @@ def _compare(
 
     logger.info("Loading %s", job.summary())
     runner = _Runner(load_pipeline(job), job, prompt, given.seed)
-    # Dense goes last, so a refusal comes early, and the kernels that it shares are built on the others' clock.
+    # Dense runs last, so that a bad setting fails early and the baseline's time includes no kernel compilation.
     with saying_what_is_cut(runner.pipe, named_prompts(prompt, job)):
         runs = [runner.run(name, **vars(own.settings)) for name, own in zip(names, jobs, strict=True)]
     dense = runner.run("dense", dense_steps=1.0, compile=job.settings.compile)  # exact, whatever the others' backend
@@ -174,7 +174,7 @@ def _all_settings(first: Mapping[str, Any], also: Sequence[Mapping[str, Any]]) -
 
 
 def _name(settings: Mapping[str, Any]) -> str:
-    """The settings that were given, in a few words."""
+    """A short label that lists the settings that differ from the defaults."""
     usual = {**vars(Settings()), "pattern": "radial"}
     changed = {name: value for name, value in settings.items() if name not in _SHARED and value != usual[name]}
     words = (name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items())
@@ -192,7 +192,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class _Runner:
-    """Makes the same video again and again, under other settings."""
+    """Generates one prompt and seed under different attention settings."""
 
     pipe: Any
     job: Job
@@ -205,10 +205,10 @@ class _Runner:
             made = render(self.pipe, self.job, self.prompt, self.seed)
         assert made.frames is not None
         report = replace(handle.report(), model=self.job.checkpoint.preset.name)
-        return _Run(name, made.frames, made.denoising_seconds, report, handle)
+        return _Run(name, made.frames, made.seconds.denoising, report, handle)
 
     def rounded_otherwise(self, dense: _Run) -> _Run:
-        """Dense attention again: by the host's kernel if ours ran it, and by ours if the host's did."""
+        """Run dense again on a different kernel: diffusers' if `dense` used ours, and ours if it used diffusers'."""
         place, config = self.job.placement, self.job.checkpoint.preset.config
         if dense.report.dense_backend != STOCK_BACKEND:  # `reference` runs no dense step itself
             return self.run("floor", dense_steps=1.0, backend="reference", compile=self.job.settings.compile)

@@ -1,4 +1,4 @@
-"""Which failures the user can put right, and the one line that says how."""
+"""One-line messages for the failures that a user can fix, such as running out of memory."""
 
 import torch
 
@@ -8,7 +8,7 @@ _SMALLER = "a smaller height or width, or fewer frames"
 
 
 def explain(error: BaseException) -> str | None:
-    """One line for a failure that the user can put right, or None for a bug, which keeps its traceback."""
+    """The message for this error, or None if it is a bug and should keep its traceback."""
     if isinstance(error, RadialError):
         return " ".join(str(error).splitlines())
     if isinstance(error, torch.OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""`Options`: what `generate` and `compare` are asked for, checked with no model at hand. It imports no torch."""
+"""`Options`: the arguments of `generate` and `compare`, with the checks that need neither a model nor torch."""
 
 import numbers
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from radial_attn.errors import InputError, positive_number, resolve_size, true_or_false, whole_number
-from radial_attn.io.text import Prompt
+from radial_attn.io.prompts import Prompt
 
 _MAX_STEPS = 1000  # the timesteps that these models were trained on
 # The options that give a file in place of the component of the same name.
@@ -92,7 +92,7 @@ class Options:
 
     @classmethod
     def of(cls, **keywords: Any) -> "Options":
-        """From keywords as a caller gives them: any path may be a string, and a lone LoRA need not be in a list."""
+        """Convert a caller's keywords. Paths may be strings, and a single LoRA need not be in a list."""
         own = {option.name for option in fields(cls)} - {"settings"}
         given = {name: value for name, value in resolve_size(keywords).items() if value is not None}
         settings = {name: value for name, value in given.items() if name not in own}
@@ -119,7 +119,7 @@ class Options:
 
 
 def converted(name: str, value: Any) -> Any:
-    """An option of `generate` or `finetune` in the type that its field has."""
+    """Convert an option of `generate` or `finetune` to the type of its field."""
     if name.startswith("lora"):
         items = value if isinstance(value, list | tuple) else [value]
         if name.endswith("scale"):
@@ -141,9 +141,12 @@ def converted(name: str, value: Any) -> Any:
         try:
             return choices(str(getattr(value, "value", value)).removeprefix("torch."))
         except ValueError:
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{flag} takes {', '.join(choices.__members__)}, not {value!r}") from None
+            raise InputError(f"{flag_name(name)} takes {', '.join(choices.__members__)}, not {value!r}") from None
     return str(value) if name in ("model", "device") else value
+
+
+def flag_name(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
 
 
 def of_type(name: str, value: Any, kind: Any, described: str) -> Any:
@@ -153,13 +156,13 @@ def of_type(name: str, value: Any, kind: Any, described: str) -> Any:
 
 
 def check_numbers(options: object, check: Callable[[str, Any], object], *names: str) -> None:
-    """Check each of these options that is given, under its flag's name, and keep it as a plain Python number."""
+    """Run `check` on each of these options that is not None, and store the plain Python number that it returns."""
     for name in names:
         if (value := getattr(options, name)) is not None:
-            vars(options)[name] = check(f"--{name.replace('_', '-')}", value)
+            vars(options)[name] = check(flag_name(name), value)
 
 
 def check_limits(options: object, **limits: float) -> None:
     for name, most in limits.items():
         if (getattr(options, name) or 0) > most:
-            raise InputError(f"--{name.replace('_', '-')} must be at most {most}, not {getattr(options, name)}")
+            raise InputError(f"{flag_name(name)} must be at most {most}, not {getattr(options, name)}")

@@ -1,4 +1,4 @@
-"""This process's part in a torchrun job. Outside one, it is the only rank."""
+"""This process's rank in a torchrun job. Without torchrun, it is rank 0 of 1."""
 
 import os
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class Ranks:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """A rank that fails in here waits for nobody: it exits, and torchrun then ends the others."""
+        """Join the process group. On an error this skips the final barrier, so that torchrun ends the other ranks."""
         if self.count > 1:
             join_job()
         yield

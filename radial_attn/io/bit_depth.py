@@ -1,4 +1,4 @@
-"""Bringing a picture of more than 8 bits a channel down to 8. Its faults are raised as `ValueError`."""
+"""Converting images of more than 8 bits a channel to 8 bits. An unusable image raises `ValueError`."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _UNDERSHOOT = 0.25  # of white. Sharpening leaves values a little below black.
 
 
 def in_8_bits(image: Image.Image, tags: Any) -> Image.Image:
-    """Pillow's `convert` would clip deep grey to white, or round it to black. `tags` are a TIFF's, or else empty."""
+    """Rescale the values, which Pillow's `convert` would clip. `tags` are a TIFF's tags, and otherwise empty."""
     bits, is_signed = tags.get(BITSPERSAMPLE, (8,))[0], tags.get(SAMPLEFORMAT, (1,))[0] == _SIGNED
     is_compressed = tags.get(COMPRESSION, _UNCOMPRESSED) != _UNCOMPRESSED
     # Pillow opens these two kinds, and scrambles their values.
@@ -41,7 +41,7 @@ def in_8_bits(image: Image.Image, tags: Any) -> Image.Image:
 
 
 def _float_levels(values: np.ndarray) -> np.ndarray:
-    """Highlights may pass white, but most of what is not black must lie below it."""
+    """Map 0 to 1 onto 0 to 255. Highlights may exceed 1, but most non-zero values must not."""
     if values.min() < -_UNDERSHOOT:
         raise ValueError(f"its floating-point values run from {values.min():g}, where black is 0")
     if (values > 1).sum() > (values > 0).sum() / 2:
@@ -50,7 +50,7 @@ def _float_levels(values: np.ndarray) -> np.ndarray:
 
 
 def _integer_levels(values: np.ndarray, bits: int, is_signed: bool) -> np.ndarray:
-    # Pillow gives all 32-bit values a sign, and 8-bit ones none.
+    # Whatever the file says, Pillow reads 32-bit values as signed and 8-bit values as unsigned.
     values = values.astype(f"{'i' if is_signed else 'u'}{values.itemsize}").astype(np.int64)
     if values.min() < 0:
         raise ValueError(f"its values run from {values.min()}, where black is 0")

@@ -1,4 +1,4 @@
-"""Writing files so that a failure never damages what is already there, and telling files apart."""
+"""Atomic file writes, checks on output paths, and unique default names."""
 
 import hashlib
 import itertools
@@ -6,7 +6,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,13 +17,13 @@ _DRAFT = re.compile(r"\.draft-[0-9a-f]{12}")
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise now if `replacing(path)` would fail later. It also clears the drafts that a killed run left there."""
+    """Raise now if `replacing(path)` would fail later. Also delete the temporary files that killed runs left there."""
     with _draft_for(path) as (target, _):
         _clear_abandoned_drafts(target.parent)
 
 
 def check_no_overlap(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
-    """Raise if an output, given under the flag that sets it, is an input or another output by any path or link."""
+    """Raise if an output is the same file as an input or another output. `outputs` is keyed by flag."""
     seen: dict[object, str] = {_identity(path): "an input" for path in inputs if path is not None}
     for flag, path in outputs.items():
         if path is None:
@@ -36,10 +35,10 @@ def check_no_overlap(outputs: Mapping[str, Path | None], inputs: Iterable[Path |
 
 @contextmanager
 def output_path(given: Path | None, default: str, beside: Iterable[str] = ()) -> Iterator[Path]:
-    """The path that was given, or else the first free one of `NAME.mp4`, `NAME-2.mp4` and so on, for that `default`.
+    """Yield `given`, or else the first free name of `default`, `default` with `-2` added to its stem, and so on.
 
-    A name is free if nothing has it, nothing has its stem with one of the endings in `beside`, and no other run is
-    going to write it. It stays reserved until the block ends.
+    A name is taken if it exists, if its stem exists with a suffix from `beside`, or if another run has reserved it.
+    This run reserves the name until the block ends.
     """
     if given is not None:
         yield given
@@ -65,26 +64,27 @@ def output_path(given: Path | None, default: str, beside: Iterable[str] = ()) ->
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a draft file with `path`'s suffix, which takes `path`'s place only if the block finishes."""
+    """Yield a temporary "draft" file with `path`'s suffix, and move it to `path` only if the block succeeds."""
     with _draft_for(path) as (target, draft):
-        mode = draft.stat().st_mode
+        mode = draft.stat().st_mode  # safetensors replaces the draft with a private file of its own
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        else:
-            draft.chmod(mode)  # some writers swap in a private temporary file of their own
+        draft.chmod(target.stat().st_mode if target.exists() else mode)
         draft.replace(target)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {str(folder)!r}: {error.strerror}; choose another") from error
 
 
 def write_json(path: Path, version: int, record: dict[str, Any]) -> None:
     text = json.dumps({"version": version, **record}, indent=2, ensure_ascii=False)
-    try:
-        with replacing(path) as draft:
-            draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+    with replacing(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _identity(path: Path) -> object:
 
 @contextmanager
 def _draft_for(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
-    """The file that `path` leads to, and a new empty file beside it, which a lock marks as in use."""
+    """Yield `path` with links resolved, and a new locked draft file beside it. An `OSError` becomes an `InputError`."""
     refusal = f"cannot write {os.fspath(path)!r}"
     with ExitStack() as stack:
         try:
@@ -133,9 +133,9 @@ def _draft_for(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
             draft = stem.with_name(stem.name + Path(path).suffix)
             draft.touch(exist_ok=False)
             stack.callback(draft.unlink, missing_ok=True)
+            yield target, draft
         except OSError as error:
-            raise InputError(f"{refusal}: {error.strerror}; choose another place") from error
-        yield target, draft
+            raise InputError(f"{refusal}: {error.strerror or error}; choose another place") from error
 
 
 @contextmanager

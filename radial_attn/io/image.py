@@ -36,7 +36,7 @@ def fill(image: Image.Image, height: int, width: int) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, info: dict[Any, Any], path: Path) -> Image.Image:
-    """The colours that the file's profile describes, or a PNG's gamma. A picture that is in sRGB keeps every bit."""
+    """Convert to sRGB through the ICC profile or a PNG's gamma. An image that is already sRGB is unchanged."""
     plain = shown = image.convert("RGBA").convert("RGB")
     if icc := info.get("icc_profile"):
         try:

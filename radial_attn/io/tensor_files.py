@@ -26,12 +26,12 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], version: int, record: 
     try:
         with replacing(path) as draft:
             save_file(tensors, draft, {"format": "pt", _KEY: text, _CHECKSUM_KEY: _checksum(tensors)})
-    except (OSError, SafetensorError) as error:
+    except SafetensorError as error:
         raise InputError(f"cannot write {str(path)!r} ({one_line(error)}); check that the disk has room") from error
 
 
 def read_record(path: Path, version: int, kind: str, fix: str) -> dict[str, Any] | None:
-    """The record without its version, or None if the file is another tool's. `kind` and `fix` word a refusal."""
+    """The record without its version, or None if the file is another tool's. `kind` and `fix` go in errors."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -51,7 +51,7 @@ def read_record(path: Path, version: int, kind: str, fix: str) -> dict[str, Any]
 
 
 def read_tensors(path: Path, kind: str, fix: str) -> dict[str, Tensor]:
-    """The tensors, in memory of their own. A file with no checksum is taken on trust."""
+    """Copy the tensors out of the file, and verify its checksum if it has one."""
     from safetensors import SafetensorError, safe_open
 
     try:

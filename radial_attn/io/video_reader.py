@@ -1,7 +1,4 @@
-"""Reading a video as a player shows it: upright, with square pixels, in its real timing and in ordinary colours.
-
-Where it is transparent it goes on white, as a picture does.
-"""
+"""Decoding a video as a player shows it: upright, deinterlaced, with square pixels, in SDR and composited on white."""
 
 import re
 import subprocess
@@ -13,7 +10,7 @@ import numpy as np
 
 from radial_attn.errors import InputError
 
-# BT.2408 puts HDR's white at 203 nits. Darker tones keep their place, and brighter ones are pressed in below white.
+# BT.2408 puts HDR's white at 203 nits. Darker tones are unchanged, and highlights are tone-mapped into range.
 _HDR_TO_SDR = (
     "zscale=transfer=linear:npl=203,format=gbrpf32le,zscale=primaries=bt709,tonemap=mobius:desat=0,"
     "zscale=transfer=bt709,format=gbrp"
@@ -24,7 +21,7 @@ _ON_WHITE = (
     "[white][front]overlay=format=rgb,format=rgb24"
 )
 _FORMATS_WITH_ALPHA = re.compile(r", (yuva|gbrap|rgba|bgra|argb|abgr|ayuv|vuya|uyva|ya\d|yaf\d|pal8)")
-# WebM keeps transparency in a side stream, which ffmpeg's own decoders pass over.
+# WebM keeps transparency in a side stream, which ffmpeg's own decoders ignore.
 _DECODERS_OF_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _SQUARE_PIXELS = "scale='round(iw*sar)':ih:flags=lanczos,setsar=1"
 
@@ -34,7 +31,7 @@ class Video:
     """A file that ffmpeg can read.
 
     Attributes:
-        height: As shown, like `width`.
+        height: The displayed height, after rotation. `width` also accounts for non-square pixels.
         fps: The mean frame rate, if the file states one.
         corrections: The filters that turn its frames into what a player shows.
         decoder: The decoder that it needs, if that is not ffmpeg's first choice.
@@ -93,7 +90,7 @@ def plays_to_its_end(path: Path) -> bool:
 
 
 def _corrections(stream: str, has_alpha: bool) -> tuple[str, ...]:
-    """From ffmpeg's description, such as `hevc (Main 10), yuv420p10le(tv, bt2020nc/bt2020/arib-std-b67), 1920x1080`."""
+    """The filters for a stream that ffmpeg describes as, say, `hevc, yuv420p10le(tv, bt2020nc/bt2020/smpte2084)`."""
     filters = ["bwdif=mode=send_frame:deint=interlaced"] if re.search(r"(top|bottom)( coded)? first", stream) else []
     size = re.search(r", (\d+)x(\d+)", stream)
     is_hd = size is not None and (int(size[1]) >= 1280 or int(size[2]) > 576)

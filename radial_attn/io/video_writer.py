@@ -1,4 +1,4 @@
-"""Writing a video so that no failure costs the frames, or the file that was there."""
+"""Encoding a video with ffmpeg. If that fails, the frames are saved as `.npy` and any existing file is kept."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from radial_attn.io.files import check_writable, replacing
 
 logger = logging.getLogger(__name__)
 
-# Players take BT.709 for HD video whatever it holds, and untagged, ffmpeg would write BT.601.
+# Players assume BT.709 for HD video, but ffmpeg converts to BT.601 by default.
 _BT709 = (
     "-vf",
     "scale=out_color_matrix=bt709:out_range=tv:flags=bicubic+accurate_rnd,format=yuv420p,"
@@ -43,7 +43,7 @@ _SOUND_FLAGS = {".mp4": _AAC, ".mov": _AAC, ".mkv": _AAC, ".webm": ("-c:a", "lib
 
 @dataclass(frozen=True)
 class Sound:
-    """`samples` is float `[samples, channels]`, from -1 to 1, with `rate` of them a second."""
+    """`samples` is float `[samples, channels]`, from -1 to 1. `rate` is the sample rate in Hz."""
 
     samples: np.ndarray
     rate: int
@@ -105,7 +105,7 @@ def _exit_on_sigterm() -> Iterator[None]:
 
 
 def _encode(frames: np.ndarray, path: Path, fps: float, sound: Sound | None) -> None:
-    # imageio's own writer ignores ffmpeg's exit status, so it would pass off a file cut short by a full disk as whole.
+    # imageio's own writer ignores ffmpeg's exit status, so it would miss a file truncated by a full disk.
     _, height, width, _ = frames.shape
     source = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-")
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror", "-y", *source]
@@ -120,7 +120,7 @@ def _encode(frames: np.ndarray, path: Path, fps: float, sound: Sound | None) -> 
 
 
 def _rescue(frames: np.ndarray, sound: Sound | None, path: Path) -> str:
-    """Save the frames under a new name in the first place that takes them, and say where."""
+    """Save the frames in the first folder that has room, and return a message that says where."""
     for folder in (path.parent, Path(), None, Path.home()):  # None is the system's folder for temporary files
         with suppress(OSError):
             descriptor, name = tempfile.mkstemp(prefix=f"{path.stem[:40]}-frames-", suffix=".npy", dir=folder)

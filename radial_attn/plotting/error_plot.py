@@ -8,7 +8,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 # By method: its label, its colour and its line. Ours are solid.
 _LINES = {
     "radial": ("Radial", "tab:gray", "-"),
-    "far-field": ("Radial with the far field", "tab:green", "-"),
+    "far-field": ("Radial with summaries", "tab:green", "-"),
     "adaptive": ("Adaptive", "tab:blue", "-"),
     "adaptive-int8": ("Adaptive, int8", "tab:red", "-"),
     "sol": ("Sol-Attn (comfy-kitchen)", "tab:brown", ":"),
@@ -19,7 +19,7 @@ _LINES = {
 def draw_error_against_time(
     points: Mapping[str, Sequence[tuple[float, float, str]]], dense_ms: float, title: str
 ) -> Figure:
-    """Each method has a point, as milliseconds, error and a label, for each of its settings."""
+    """`points` maps each method to one (milliseconds, error, label) for each of its settings."""
     figure = Figure(figsize=(8.5, 5.2), layout="constrained")
     axes = figure.subplots()
     for method, (label, colour, style) in _LINES.items():

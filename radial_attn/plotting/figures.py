@@ -1,4 +1,4 @@
-"""Pictures of a layout: the block mask, and what one token sees of each frame."""
+"""Pictures of a layout: the block mask, and the tokens that one query attends to in each frame."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,15 +31,12 @@ def check_picture_output(path: Path) -> None:
 
 
 def save_picture(figure: Figure, path: Path) -> None:
-    try:
-        with replacing(path) as draft:
-            figure.savefig(draft, dpi=150, bbox_inches="tight", pad_inches=0.15)
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}; choose another place") from error
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=150, bbox_inches="tight", pad_inches=0.15)
 
 
 def kept_share(layout: BlockLayout, max_cells: int = _MAX_CELLS) -> tuple[np.ndarray, int]:
-    """The share of kept blocks in square cells, and a cell's side in blocks: 1 unless the layout is very large."""
+    """Downsample the mask to `max_cells` a side. Returns each cell's density, and a cell's side in blocks."""
     side = ceil_div(layout.rows, max_cells)
     cells = ceil_div(layout.rows, side)
     bounds, indices = layout.indptr.numpy(), layout.indices.numpy()
@@ -107,7 +104,7 @@ def draw_query(seen: np.ndarray, query: tuple[int, int, int], title: str) -> Fig
 def draw_over_frames(
     video: np.ndarray, shares: Mapping[int, np.ndarray], pixel: tuple[int, int, int], title: str
 ) -> Figure:
-    """Frames of `video`, each tinted by its `shares`, `[rows, columns]`: how often `pixel` saw a token exactly."""
+    """Tint each frame by `shares`, `[rows, columns]`: how often `pixel` attended to each token and not its summary."""
     (x, y, own), numbers, (_, height, width, _) = pixel, sorted(shares), video.shape
     shown = [numbers[index] for index in _frames_to_show(len(numbers), numbers.index(own))]
     figure, panels = _strip(len(shown), height / width, title)

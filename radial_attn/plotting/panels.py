@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw
 
-GAIN = 4  # of a difference, which would mostly be too dark to see
+GAIN = 4  # differences are amplified, because most would be too dark to see
 
 
 def comparison_video(

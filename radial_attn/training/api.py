@@ -27,7 +27,7 @@ from radial_attn.training.run_folder import Progress, RunFolder
 from radial_attn.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-_PATIENCE = timedelta(hours=12)  # one process may have many clips to encode while the others have none
+_BARRIER_TIMEOUT = timedelta(hours=12)  # one process may have many clips to encode while the others have none
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class TrainingResult:
     Attributes:
         lora: The file of the LoRA.
         size: The height, width and frames that it was trained at.
-        steps: Those that it has had in all.
+        steps: The total number of steps, including those of earlier calls.
         report: What attention did in this call's steps. Like `step_seconds`, it is empty if none were left to do.
-        step_seconds: The time of each of them.
+        step_seconds: The time of each step in this call.
         peak_gib: The most GPU memory that they used, or None.
         held_out_loss: Before and after training, or None if no clip was held out.
     """
@@ -54,7 +54,7 @@ class TrainingResult:
 
 
 def finetune(clips: str | os.PathLike[str], **options: Any) -> TrainingResult | None:
-    """Train a LoRA that lets Wan or HunyuanVideo make longer video. After an interruption, the same call carries on.
+    """Train a LoRA that lets Wan or HunyuanVideo make longer video. After an interruption, the same call resumes.
 
     Args:
         clips: A folder of videos with their captions.
@@ -65,7 +65,7 @@ def finetune(clips: str | os.PathLike[str], **options: Any) -> TrainingResult | 
 
     Raises:
         InputError: An option, a clip, the model or the output folder cannot be used.
-        RadialError: The gradient was not finite, or the GPU ran out of memory. The last saved state stands.
+        RadialError: The gradient was not finite, or the GPU ran out of memory. The last checkpoint is kept.
 
     Example:
         >>> finetune("clips", height=32, width=32, frames=5, steps=1, rank=2, backend="reference").lora.name
@@ -112,7 +112,7 @@ def _train(
 
     if progress is None:
         progress = Progress(0, trainer.held_out_loss(dataset.held_out))
-        save(progress)  # a full disk shows now
+        save(progress)  # fail now if the disk is full
     else:
         trainer.restore(folder.load_state(), progress.step)
     if device.type == "cuda":
@@ -152,10 +152,10 @@ def _opening(job: TrainingJob, dataset: Dataset, progress: Progress | None) -> s
 def _accelerator(job: TrainingJob, ranks: Ranks) -> Accelerator:
     on_cpus = ranks.count > 1 and job.placement.device.type == "cpu"
     handlers = [
-        InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=_PATIENCE),
+        InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=_BARRIER_TIMEOUT),
         DistributedDataParallelKwargs(broadcast_buffers=False),
     ]
-    # The plan has chosen the device and the precision, whatever accelerate's own configuration says.
+    # The job has chosen the device and the precision, whatever accelerate's own configuration says.
     return Accelerator(
         device_placement=False, mixed_precision="no", dynamo_backend="no", cpu=on_cpus, kwargs_handlers=handlers
     )

@@ -1,4 +1,4 @@
-"""Encoded clips and captions on disk. A file is named after all that decides its content, so none goes stale."""
+"""Encoded clips and captions on disk. Each file's name hashes everything that affects it, so none goes stale."""
 
 import hashlib
 from pathlib import Path
@@ -18,15 +18,8 @@ TEXT_COMPONENTS = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
 class Cache:
     def __init__(self, job: TrainingJob) -> None:
         self.folder = job.options.cache or job.options.output / "cache"
-        dtype = job.placement.dtype
-        self._video = (
-            job.fingerprint("vae"),
-            job.size,
-            job.record.fps,
-            job.tile_vae,
-            job.vae_dtype,
-        )
-        self._text = job.fingerprint(*TEXT_COMPONENTS), job.checkpoint.pipeline_class, dtype
+        self._video = job.fingerprint("vae"), job.size, job.record.fps, job.tile_vae, job.vae_dtype
+        self._text = job.fingerprint(*TEXT_COMPONENTS), job.checkpoint.pipeline_class, job.placement.dtype
 
     def latents(self, digest: str) -> Path:
         return self._path("latents", *self._video, digest)

@@ -1,4 +1,4 @@
-"""Captions that stand in one file for a whole folder, as other trainers' data sets have them."""
+"""Reading a folder's captions from `metadata.csv`, or from `videos.txt` and `prompt.txt`, as other trainers do."""
 
 import csv
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radial_attn.errors import InputError
-from radial_attn.io.text import Prompt, read_lines, read_prompts, tidy
+from radial_attn.io.prompts import Prompt, read_prompts
+from radial_attn.io.text import read_lines, tidy
 
 _VIDEO_COLUMNS = ("video", "file_name", "filename", "video_path", "path", "file")
 _CAPTION_COLUMNS = ("prompt", "text", "caption")
@@ -17,7 +18,7 @@ _PROMPT_LISTS = ("prompt.txt", "prompts.txt")
 
 
 def listed_captions(files: list[Path]) -> tuple[dict[str, Prompt], set[Path]]:
-    """The captions in every `metadata.csv` and `videos.txt` among `files`, by `key_of` their video; and those lists."""
+    """Return the captions that the list files among `files` give, keyed by `key_of(video)`, and those list files."""
     captions: dict[str, Prompt] = {}
     lists: set[Path] = set()
     by_name = {(path.parent, path.name.lower()): path for path in files}
@@ -38,7 +39,7 @@ def listed_captions(files: list[Path]) -> tuple[dict[str, Prompt], set[Path]]:
 
 
 def key_of(video: Path) -> str:
-    """The same for every spelling of a path. macOS stores accents apart from their letters."""
+    """A normalised path. NFC is needed because macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", os.path.abspath(video))  # noqa: PTH100 - links must not be followed
 
 
@@ -63,7 +64,7 @@ class _Row(NamedTuple):
 def _table(path: Path) -> list[tuple[str, Prompt]]:
     refusal, content = f"cannot read captions from {str(path)!r}", "the columns video and prompt"
     lines = [line.rstrip("\r\n") + "\n" for line in read_lines(path, refusal, content)]
-    for delimiter in ",;\t":  # a spreadsheet takes the one of its language
+    for delimiter in ",;\t":  # a spreadsheet's delimiter depends on its locale
         rows = list(_rows(lines, delimiter, refusal))
         for above, (cells, _, _) in enumerate(rows):
             header = [tidy(cell).lower().replace(" ", "_") for cell in cells]
@@ -92,7 +93,7 @@ def _rows(lines: list[str], delimiter: str, refusal: str) -> Iterator[_Row]:
 
 
 def _check_quotes(row: _Row, delimiter: str, folder: Path, refusal: str) -> None:
-    """Refuse a row in which a caption's own quote was taken for a cell's, which drops it or swallows the next rows."""
+    """Raise if a quote inside a caption was parsed as CSV quoting, which drops it or swallows the next rows."""
     fix = 'put the whole caption in double quotes, and write each quote inside it twice, as in "a 27"" monitor"'
     inner_rows = [line for cell in row.cells if "\n" in cell for line in cell.split("\n") if delimiter in line]
     for name in (cell.strip() for line in inner_rows for cell in line.split(delimiter)):

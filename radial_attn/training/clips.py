@@ -11,7 +11,7 @@ import numpy as np
 from radial_attn.errors import InputError
 from radial_attn.generation.loading.lora.record import LoraRecord
 from radial_attn.io.files import file_sha256
-from radial_attn.io.text import Prompt, read_caption
+from radial_attn.io.prompts import Prompt, read_caption
 from radial_attn.io.video_reader import Video
 from radial_attn.training.captions import key_of, listed_captions
 
@@ -20,7 +20,7 @@ _SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", "
 
 @dataclass(frozen=True)
 class Clip:
-    """`digest` is of the video's bytes."""
+    """`digest` is the SHA-256 of the video file."""
 
     path: Path
     digest: str
@@ -49,7 +49,7 @@ def find_videos(folder: Path) -> dict[Path, Path | Prompt | None]:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """Links are followed, but to each folder only once. Hidden files, such as macOS adds, are passed over."""
+    """Walk a folder, following links but visiting each folder once, and skipping hidden files."""
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)

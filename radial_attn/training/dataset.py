@@ -1,4 +1,4 @@
-"""Checking every clip before any work is done, and setting some aside."""
+"""Checking every clip before any work is done, and holding some out for validation."""
 
 import hashlib
 import logging
@@ -42,7 +42,7 @@ def read_dataset(job: TrainingJob, cache: Cache, ranks: Ranks) -> Dataset:
 
 
 def _checked_clips(job: TrainingJob, cache: Cache, ranks: Ranks) -> list[Clip]:
-    """Name every fault, so that one round of repairs is enough."""
+    """Report every unusable clip at once, so that the user can fix them all before the next run."""
     videos = find_videos(job.options.clips)
     clips, faults, slow = [], [], []
     quiet = None if ranks.leads else True  # None shows the bar on a terminal only

@@ -23,7 +23,7 @@ from radial_attn.runtime import Settings
 from radial_attn.training.options import TrainingOptions
 from radial_attn.training.sampling import NoiseLevels
 
-_DENSE_STEPS = 2 / 50  # the method's authors keep so few when they generate with such a LoRA
+_DENSE_STEPS = 2 / 50  # the warm-up that Radial Attention's authors use with such a LoRA
 _SAMPLED_BYTES = 2**20
 
 
@@ -54,7 +54,7 @@ class TrainingJob:
         return torch.float32 if "vae" in self.checkpoint.family.loading.float32 else self.placement.dtype
 
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to carry on, by the name of its flag."""
+        """The settings that must be unchanged for a run to resume, keyed by option name."""
         mask = ("dense_layers", "decay_factor", "block_size")
         return {
             "model": self.fingerprint(self.expert),
@@ -67,7 +67,7 @@ class TrainingJob:
         }
 
     def fingerprint(self, *components: str) -> str:
-        """Tells these components from another model's, wherever they lie, without reading gigabytes."""
+        """Identify these components by sampling their files, so that moving the model's folder changes nothing."""
         source = self.checkpoint.folder
         if not self.checkpoint.is_local:
             return self.checkpoint.source

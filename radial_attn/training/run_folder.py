@@ -1,4 +1,4 @@
-"""The output folder: the LoRA, and the checkpoint from which a run carries on."""
+"""The output folder: the LoRA, and the checkpoint from which a run resumes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from radial_attn.errors import InputError
 from radial_attn.generation.loading.lora.record import LORA_VERSION, LoraRecord
-from radial_attn.io.files import check_writable
+from radial_attn.generation.options import flag_name
+from radial_attn.io.files import check_writable, make_folder
 from radial_attn.io.tensor_files import read_record, read_tensors, write_tensors
 
 STATE_VERSION = 1
@@ -34,12 +35,9 @@ class RunFolder:
 
     @contextmanager
     def held(self, cache: Path) -> Iterator[None]:
-        """Create the folders, and keep other runs out. The system frees the lock if this process is killed."""
-        for folder in (self.state_file.parent, cache):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"cannot make the folder {str(folder)!r}: {error.strerror}; choose another") from error
+        """Create the folders, and lock them against other runs. The system frees the lock if this process is killed."""
+        make_folder(self.state_file.parent)
+        make_folder(cache)
         for file in (self.lora, self.state_file, cache / "trial"):
             check_writable(file)
         try:
@@ -50,7 +48,7 @@ class RunFolder:
             yield
 
     def progress(self, identity: dict[str, Any]) -> Progress | None:
-        """How far an earlier run got, or None. One that differs in any entry of `identity` is refused."""
+        """The progress of an earlier run, or None. Raises if that run's settings differ from `identity`."""
         if not self.state_file.exists():
             if self.lora.exists():
                 raise InputError(f"{str(self.lora)!r} has no checkpoint to carry on from, and would be lost; {_AFRESH}")
@@ -61,9 +59,9 @@ class RunFolder:
         for name, value in identity.items():
             if (earlier := record["run"].get(name)) != value:
                 vague = {"model": "another model", "clips": "other clips or captions"}
-                what = vague.get(name, f"--{name.replace('_', '-')} {earlier}")
+                what = vague.get(name, f"{flag_name(name)} {earlier}")
                 raise InputError(f"the run in {str(self.path)!r} was started with {what}; keep to that, or {_AFRESH}")
-        self.load_state()  # damage shows before the model loads
+        self.load_state()  # find a damaged checkpoint before the model loads
         return Progress(record["step"], record["loss_before"])
 
     def load_state(self) -> dict[str, Tensor]:

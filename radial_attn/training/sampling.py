@@ -1,4 +1,4 @@
-"""The random choices of training. Each follows from the seed and its own number, so a checkpoint needs no more."""
+"""The random choices of training. Each depends only on the seed and an index, so no RNG state is saved."""
 
 import hashlib
 import math
@@ -13,14 +13,14 @@ def seeded(*key: object) -> torch.Generator:
 
 
 def clip_for(seed: int, sample: int, clips: int) -> int:
-    """The clip of a sample. Each pass over the clips has an order of its own."""
+    """The index of the clip for a training sample. The clips are reshuffled in each epoch."""
     epoch, place = divmod(sample, clips)
     return int(torch.randperm(clips, generator=seeded("order", seed, epoch))[place])
 
 
 @dataclass(frozen=True)
 class NoiseLevels:
-    """A logit-normal distribution of sigma, shifted as the sampler's is, and cut to an expert's range."""
+    """A logit-normal distribution of sigma, shifted as the sampler's is, and truncated to an expert's range."""
 
     shift: float
     low: float = 0.0

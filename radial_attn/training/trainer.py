@@ -55,7 +55,7 @@ class Trainer:
 
     @torch.no_grad()
     def held_out_loss(self, clips: list[Clip]) -> float | None:
-        """The mean over fixed noise at fixed levels, which is the same for every run and every seed."""
+        """The validation loss. Its noise and noise levels are fixed, so it is comparable across runs and seeds."""
         trials = [(clip, quantile) for clip in clips for quantile in _HELD_OUT_QUANTILES]
         total = torch.zeros((), device=self.job.placement.device)
         for clip, quantile in trials[self.accelerator.process_index :: self.accelerator.num_processes]:
@@ -107,7 +107,7 @@ def _with_lora(job: TrainingJob) -> Any:
     model.requires_grad_(False)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.set_state(seeded("weights", options.seed).get_state())
-        # With alpha equal to the rank the scale is 1, which any loader assumes when it is told nothing.
+        # With alpha equal to the rank the scale is 1, which loaders assume when a file has no config.
         model.add_adapter(LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules=job.training.layers))
     for weight in model.parameters():
         if weight.requires_grad:

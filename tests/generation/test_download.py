@@ -13,6 +13,9 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from radial_attn import demo
+from radial_attn.generation.loading.checkpoint import read_checkpoint
+from radial_attn.generation.loading.hub import HubPath
 from tests import tiny
 from tests.published import PUBLISHED, write_stand_in
 
@@ -60,6 +63,29 @@ def hub(tmp_path):
         others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         yield {**others, **own, "NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}, fetched
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("a/b", ("a/b",)),
+        ("hf://a/b", ("a/b",)),
+        ("https://huggingface.co/a/b/", ("a/b",)),
+        ("hf://a/b@v1", ("a/b", "v1")),
+        ("https://huggingface.co/a/b/tree/v1", ("a/b", "v1")),
+        ("hf://a/b@v1/c d/e.gguf", ("a/b", "v1", "c d/e.gguf")),
+        ("https://huggingface.co/a/b/blob/v1/c%20d/e.gguf?download=true", ("a/b", "v1", "c d/e.gguf")),
+        *((text, None) for text in ("", "a", "/a/b", "a/b/c", "a/b.safetensors", "hf://a", "https://example.org/a/b")),
+    ],
+)
+def test_the_spellings_of_a_place_on_the_hub(text, parts):
+    assert HubPath.parse(text) == (parts and HubPath(*parts))
+
+
+@pytest.mark.parametrize("spelling", ["{}", "hf://{}", "https://huggingface.co/{}"])
+def test_every_spelling_of_a_model_gives_the_same_source(spelling, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, file, revision: demo.FOLDER / file)
+    assert read_checkpoint(spelling.format("owner/name")).source == "owner/name"
 
 
 def test_only_the_files_that_are_read_are_downloaded(hub, tmp_path):

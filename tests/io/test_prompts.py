@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from radial_attn import InputError
-from radial_attn.io.text import Prompt, read_caption, read_prompts
+from radial_attn.io.prompts import Prompt, read_caption, read_prompts
 
 PROMPTS = [
     'A cat, asleep; a sign says "shh"',

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from radial_attn import InputError
 from radial_attn.generation.loading.lora.record import LoraRecord
-from radial_attn.io.text import read_caption
+from radial_attn.io.prompts import read_caption
 from radial_attn.io.video_writer import write_video
 from radial_attn.training.clips import caption_of, decode, find_videos
 

@@ -1,8 +1,7 @@
-"""A saved pipeline's configuration files, which say what it is without loading any weights."""
+"""`Checkpoint`: what a saved pipeline's config files say about it. No weights are loaded."""
 
 import hashlib
 import inspect
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,26 +13,27 @@ from safetensors import SafetensorError, safe_open
 
 from radial_attn import demo
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.errors import InputError, one_line
+from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, PRESETS, Preset
 from radial_attn.families.family import Family
 from radial_attn.families.preset import transformer_size
+from radial_attn.generation.loading.hub import HubPath
 from radial_attn.io.files import read_json
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILE = 2**24
 _INDEXES = ("model_index.json", "modular_model_index.json")  # a modular pipeline saves only the second
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A pipeline as it is saved.
+    """A pipeline saved in diffusers format.
 
     Attributes:
-        source: What `from_pretrained` takes.
-        folder: Where its files lie. For a model on the Hub, that is the part of the cache that has been downloaded.
-        index: The content of `model_index.json`, as `scheduler` is that of the scheduler's config.
-        experts: The names of the transformers that it has.
+        source: An absolute path, or the `HubPath.source` of a model on the Hub.
+        folder: The folder with its files. For a model on the Hub, this is its snapshot in the cache, perhaps partial.
+        index: The content of `model_index.json`.
+        scheduler: The content of the scheduler's config.
+        experts: The names of its transformers. Wan 2.2 has two.
     """
 
     source: str
@@ -84,12 +84,12 @@ class Checkpoint:
         return without_weights(getattr(diffusers, self.preset.transformer_class), self.preset.config)
 
     def files(self) -> list[Path]:
-        """The index and the components' files, as far as they are on disk."""
+        """The index, and those of the components' files that are on disk."""
         parts = (path for name in self.components for path in (self.folder / name).glob("[!.]*"))
         return [self.folder / _index_name(self.source), *sorted(path for path in parts if path.is_file())]
 
     def fingerprint(self) -> str:
-        """Changes when other weights are saved in the folder. Of a large file it reads one row of each tensor."""
+        """A hash that changes with the weights. For speed, it reads only one row of each tensor in a large file."""
         digest = hashlib.sha256()
         for path in self.files():
             digest.update(f"{path.relative_to(self.folder).as_posix()} {path.stat().st_size}".encode(errors="replace"))
@@ -97,7 +97,7 @@ class Checkpoint:
                 with path.open("rb") as file:
                     digest.update(file.read(_SMALL_FILE))
                 continue
-            with suppress(SafetensorError), safe_open(path, "pt") as tensors:  # loading names a damaged file
+            with suppress(SafetensorError), safe_open(path, "pt") as tensors:  # loading reports damaged files
                 for part in map(tensors.get_slice, sorted(tensors.keys())):
                     if shape := part.get_shape():
                         digest.update(part[-1 if shape[1:] else 0 :].reshape(-1).view(torch.uint8).numpy().data)
@@ -105,7 +105,7 @@ class Checkpoint:
 
 
 def read_checkpoint(model: str) -> Checkpoint:
-    """Read a folder, a Hugging Face id or a preset's name. Of a model on the Hub, only small files are fetched."""
+    """Read a folder, a Hugging Face id or a preset's name. From the Hub, only config files are downloaded."""
     source = _source(model)
     index, folder = _read_json(source, _index_name(source)), _path_of(source, _index_name(source)).parent
     experts = [name for name in EXPERTS if _class_of(index, name)]
@@ -142,7 +142,7 @@ def open_model(model: str | None) -> Checkpoint:
 
 
 def without_weights(kind: Any, config: Mapping[str, Any]) -> Any:
-    """A model of diffusers or transformers with no weights, but with the buffers that it computes for itself."""
+    """Build a diffusers or transformers model with its parameters on the meta device. Its buffers are real."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -151,13 +151,8 @@ def without_weights(kind: Any, config: Mapping[str, Any]) -> Any:
         return kind(**{name: config[name] for name in config.keys() & inspect.signature(kind.__init__).parameters})
 
 
-def is_hub_id(name: str) -> bool:
-    """Whether a name that is not on disk has the form of a repository id."""
-    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".safetensors")
-
-
 def _in_common_terms(config: Mapping[str, Any]) -> dict[str, int]:
-    """Kandinsky's size, under the names that the other transformers give it."""
+    """Kandinsky's layer and head counts, under the config keys that the other transformers use."""
     if "axes_dims" not in config:
         return {}
     head_dim = sum(config["axes_dims"])
@@ -178,11 +173,11 @@ def _source(model: str) -> str:
         raise InputError(f"cannot read the model {model!r}: {error.strerror}") from error
     if model in PRESETS:
         return PRESETS[model].checkpoint
-    if not is_hub_id(model):
+    if (on_hub := HubPath.parse(model)) is None or on_hub.file:
         raise InputError(
             f"there is no model {model!r}; give a folder, a Hugging Face id (owner/name) or one of {', '.join(PRESETS)}"
         )
-    return model
+    return on_hub.source
 
 
 def _index_name(source: str) -> str:
@@ -190,7 +185,9 @@ def _index_name(source: str) -> str:
 
 
 def _path_of(source: str, name: str) -> Path:
-    return Path(source, name) if Path(source).is_absolute() else _download(source, name)
+    if on_hub := HubPath.parse(source):
+        return on_hub.download(name, f"; {source!r} is not a folder, and a model must be in diffusers format")
+    return Path(source, name)
 
 
 def _read_json(source: str, name: str) -> dict[str, Any]:
@@ -201,18 +198,6 @@ def _read_json(source: str, name: str) -> dict[str, Any]:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
             f"cannot read {name} in {source!r} ({cause}); give a whole model in diffusers format"
-        ) from error
-
-
-def _download(repository: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # the Hub's client and its HTTP library share no base class
-        raise InputError(
-            f"the model {repository!r} is not a folder, and its {name} could not be fetched from Hugging Face "
-            f"({one_line(error)}); check the name, the connection and `hf auth login`; it must be in diffusers format"
         ) from error
 
 

@@ -1,8 +1,8 @@
-"""Loading a checkpoint's parts, so that no weight is left random or dropped, and no tokenizer differs from its file."""
+"""Loading a checkpoint's components, and refusing any whose weights are missing or unexpected."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.errors import InputError
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.download import fetch_component, safetensors_of
 from radial_attn.generation.loading.empty_models import LIBRARIES, empty_model, model_class, refusing
@@ -22,7 +21,7 @@ from radial_attn.generation.loading.weights.finder import WeightFinder, is_unuse
 from radial_attn.generation.loading.weights.fit import Fit, misfit
 from radial_attn.generation.loading.weights.model_file import ModelFile
 from radial_attn.generation.loading.weights.stored import read_stored
-from radial_attn.generation.loading.weights.weight import FileFault
+from radial_attn.generation.loading.weights.weight import FileFault, naming_file
 
 
 def load_components(
@@ -33,9 +32,9 @@ def load_components(
     loaded: Mapping[str, Any] | None = None,
     files: Iterable[ModelFile] = (),
 ) -> Any:
-    """The pipeline of class `kind`. `dtypes` is by component, with a `"default"`.
+    """Build a pipeline of class `kind`. `dtypes` maps component names, and `"default"`, to a dtype.
 
-    The components in `loaded` and those in `files` take the places of the checkpoint's own, which are not downloaded.
+    The components in `loaded` and those in `files` replace the checkpoint's own, which are not downloaded.
     """
     given: dict[str, Any] = {name: None for name in (*left_out, *checkpoint.absent_experts) if name in checkpoint.index}
     given |= loaded or {}
@@ -48,7 +47,7 @@ def load_components(
     given |= {name: file.load(checkpoint, dtype_of[name]) for name, file in in_files.items()}
     for file in in_files.values():
         file.load_connectors(given)
-    # `from_pretrained` would print the whole of each model that it is given from such a folder.
+    # For LTX-2's components, `from_pretrained` would print every model that is passed to it, so it is bypassed.
     by_hand = is_modular(kind) or any(checkpoint.index[name][0] == "ltx2" for name in needed)
     for name in needed:
         if name not in given and checkpoint.index[name][0] in LIBRARIES and (name.startswith("tokenizer") or by_hand):
@@ -61,17 +60,17 @@ def load_components(
 
 
 def load_model(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
-    """One component that has weights."""
+    """Load one component that has weights."""
     return _Folder.checked(checkpoint, name, fetch_component(checkpoint, name, dtype)).load(dtype)
 
 
 @dataclass(frozen=True)
 class _Folder:
-    """The folder of a component with weights. Its own library loads it, unless that would miss a name or a scale.
+    """A component's folder. `from_pretrained` loads it, unless its tensors need renaming or have fp8 scales.
 
     Attributes:
-        variant: Which of its sets of weights is read.
-        fit: Its weights, if they are in safetensors files and are known to be the whole model and nothing else.
+        variant: The `variant` of `from_pretrained`, such as `"bf16"`.
+        fit: Its weights, if they are in safetensors files and match the model exactly.
     """
 
     checkpoint: Checkpoint
@@ -88,7 +87,7 @@ class _Folder:
             weights = read_stored(paths, Selection("transformer" if name in EXPERTS else name)).weights
             fit = Fit.of(weights, WeightFinder(empty_model(checkpoint, name)))
             fault = fit.fault(_fix(checkpoint, name))
-            # The libraries rename some old weights of other components, so they have the last word on those.
+            # `from_pretrained` renames some legacy weights outside the transformers, so a mismatch there is left to it.
             if fault and (name in EXPERTS or not all(weight.is_plain for weight in weights.values())):
                 raise FileFault(fault)
         return cls(checkpoint, name, variant, None if fault else fit)
@@ -114,12 +113,8 @@ def _fix(checkpoint: Checkpoint, name: str) -> str:
     return f"check that its download is whole and matches its config.json, and upgrade {checkpoint.index[name][0]}"
 
 
-@contextmanager
-def _naming(checkpoint: Checkpoint, name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileFault as fault:
-        raise InputError(f"the {name} of {checkpoint.source!r} cannot be used: {fault}") from fault
+def _naming(checkpoint: Checkpoint, name: str) -> AbstractContextManager[None]:
+    return naming_file(f"the {name} of {checkpoint.source!r} cannot be used")
 
 
 def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:

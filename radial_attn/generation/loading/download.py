@@ -1,16 +1,15 @@
-"""Fetching from the Hugging Face Hub: one named file, or only those files of a component that will be read."""
+"""Choosing the files of a checkpoint's component that will be loaded, and downloading only those."""
 
-import glob
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
 
 import torch
 
-from radial_attn.errors import InputError, one_line
+from radial_attn.errors import InputError
 from radial_attn.generation.loading.checkpoint import Checkpoint
+from radial_attn.generation.loading.hub import HubPath
 from radial_attn.io.files import read_json
 
 _VARIANTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -18,43 +17,22 @@ _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>bf16|fp16|fp32))?(?:-\d+-of-\d+)?\
 _INDEX = re.compile(r"[^.]+(?:\.(\w+))?\.(?P<format>safetensors|bin)\.index(?:\.(\w+))?\.json")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 _STEMS = ("model.", "model-", "diffusion_pytorch_model.", "diffusion_pytorch_model-")  # the libraries read no others
-_HUB_FILE = re.compile(r"hf://(?P<repository>[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
-_HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^?]+)(?:\?.*)?")
-
-
-@dataclass(frozen=True)
-class HubFile:
-    repository: str
-    revision: str | None
-    name: str
-
-    @classmethod
-    def named(cls, source: str) -> "HubFile | None":
-        """From `hf://OWNER/REPOSITORY/FILE`, or the address of the file's page. None for any other text."""
-        if page := _HUB_PAGE.fullmatch(source):
-            source = unquote(f"hf://{page[1]}@{page[2]}")
-        return cls(**found.groupdict()) if (found := _HUB_FILE.fullmatch(source)) else None
-
-    def download(self) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.repository, self.name, revision=self.revision))
-        except Exception as error:  # the Hub's client and its HTTP library share no base class
-            raise InputError(
-                f"{self.name} of {self.repository!r} could not be fetched from Hugging Face ({one_line(error)}); "
-                "check the name, the connection and `hf auth login`"
-            ) from error
 
 
 def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> str | None:
-    """Make sure that a component is in `checkpoint.folder`, and return the variant of its weights to load.
+    """Make sure that a component is in `checkpoint.folder`, and return the `variant` of its weights to load.
 
-    That is the one stored in `dtype`, else the plain one, else any; what is on disk comes before a download.
+    The variant for `dtype` is preferred, then the default weights, then any other. Files on disk beat a download.
     """
-    on_disk = _on_disk(checkpoint, name)
-    is_needed = not set(on_disk) - {"config.json"}
-    on_hub = [] if checkpoint.is_local else _own(checkpoint, name, _listed(checkpoint, name, is_needed))
+    on_disk, on_hub = _on_disk(checkpoint, name), []
+    if hub := HubPath.parse(checkpoint.source):
+        hub = replace(hub, revision=checkpoint.folder.name)  # a snapshot's folder is named after its commit
+        try:
+            listed = [file for file in hub.list_files(f"the {name}") if file.startswith(f"{name}/")]
+            on_hub = _own(checkpoint, name, (file.removeprefix(f"{name}/") for file in listed))
+        except InputError:
+            if not set(on_disk) - {"config.json"}:  # otherwise, work offline with what is on disk
+                raise
     wanted = _VARIANTS[dtype], None
     choices = (
         variant
@@ -63,9 +41,14 @@ def fetch_component(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> st
         if _weights(files, variant)
     )
     variant = next(choices, None)
-    if on_hub:
-        _download(checkpoint, name, [file for file in on_hub if file.endswith(_SMALL_FILES)])
-        _download(checkpoint, name, _named_by_index(checkpoint, name, on_hub, variant))
+    if hub and on_hub:
+
+        def download(files: Iterable[str]) -> None:
+            paths = (f"{name}/{file}" for file in files)
+            hub.download_all((path for path in paths if not (checkpoint.folder / path).exists()), f"the {name}")
+
+        download(file for file in on_hub if file.endswith(_SMALL_FILES))  # the shard index is among these
+        download(_named_by_index(checkpoint, name, on_hub, variant))
     return variant
 
 
@@ -81,7 +64,7 @@ def _on_disk(checkpoint: Checkpoint, name: str) -> list[str]:
 
 
 def _own(checkpoint: Checkpoint, name: str, files: Iterable[str]) -> list[str]:
-    """The folder of a transformers model may also hold a copy of it under diffusers' names."""
+    """Drop the `diffusion_*` files in a transformers model's folder, which are a second copy of its weights."""
     return [file for file in files if checkpoint.index[name][0] != "transformers" or not file.startswith("diffusion_")]
 
 
@@ -92,39 +75,9 @@ def _weights(files: list[str], variant: str | None) -> list[str]:
 
 
 def _named_by_index(checkpoint: Checkpoint, name: str, files: list[str], variant: str | None) -> Iterable[str]:
-    """Mochi's text encoder has a second set of shards, of 9.5 GB, that its index does not name."""
+    """The shards that the index lists. Mochi's text encoder has 9.5 GB of other shards, which are never read."""
     weights = _weights(files, variant)
     for index in filter(None, map(_INDEX.fullmatch, files)):
         if (index[1] or index[3]) == variant and weights and weights[0].endswith(index["format"]):
             return set(read_json(checkpoint.folder / name / index[0])["weight_map"].values())
     return weights
-
-
-def _listed(checkpoint: Checkpoint, name: str, is_needed: bool) -> list[str]:
-    """The component's files on the Hub. If that is out of reach, what is on disk has to do."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        files = list_repo_files(checkpoint.source, revision=checkpoint.folder.name)
-    except Exception as error:  # the Hub's client and its HTTP library share no base class
-        if is_needed:
-            raise _not_fetched(checkpoint, name, error) from error
-        return []
-    return [file.removeprefix(f"{name}/") for file in files if file.startswith(f"{name}/")]
-
-
-def _download(checkpoint: Checkpoint, name: str, files: Iterable[str]) -> None:
-    from huggingface_hub import snapshot_download
-
-    if missing := [glob.escape(f"{name}/{file}") for file in files if not (checkpoint.folder / name / file).exists()]:
-        try:
-            snapshot_download(checkpoint.source, revision=checkpoint.folder.name, allow_patterns=missing)
-        except Exception as error:
-            raise _not_fetched(checkpoint, name, error) from error
-
-
-def _not_fetched(checkpoint: Checkpoint, name: str, error: Exception) -> InputError:
-    return InputError(
-        f"the {name} of {checkpoint.source!r} could not be fetched from Hugging Face ({one_line(error)}); "
-        "check the connection and the disk's room, and run the command again to carry on"
-    )

@@ -12,7 +12,7 @@ from radial_attn.errors import InputError, one_line
 from radial_attn.generation.failures import explain
 from radial_attn.generation.loading.checkpoint import Checkpoint, without_weights
 
-# An index names the models that belong to one of diffusers' pipelines by that pipeline's folder.
+# The library names in `model_index.json`, and their modules. A pipeline's own models are listed under its subpackage.
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 
 
@@ -27,7 +27,7 @@ def model_class(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def empty_model(checkpoint: Checkpoint, name: str) -> Any:
-    """A component as its config describes it. Of a model on the Hub, only that config is fetched."""
+    """Build a component on the meta device. From the Hub, only its config is downloaded."""
     kind, config = model_class(checkpoint, name), checkpoint.config_of(name)
     with refusing(checkpoint, name):
         return without_weights(kind, config)

@@ -1,4 +1,4 @@
-"""Telling from a file's name which of Wan 2.2's experts it is for. Nothing in another tool's file says so."""
+"""Guessing from a file's name which of Wan 2.2's experts it is for, since other tools' files do not record that."""
 
 import re
 import warnings
@@ -8,7 +8,7 @@ _NOISE_LEVEL = re.compile(r"(?i:(high|low)[-_ ]?noise)|(?<![A-Z])(HIGH|LOW)(?![A
 
 
 def warn_of_a_swap(file: Path, expert: str, flag: str) -> None:
-    """`flag` is the one for the first expert."""
+    """Warn if the name says that the file is for the other expert. `flag` is the first expert's, such as `--lora`."""
     for name in (file.name, file.parent.name):
         if levels := {"".join(found).lower() for found in _NOISE_LEVEL.findall(name)}:
             other = "low" if expert == "transformer" else "high"

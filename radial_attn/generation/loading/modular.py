@@ -1,4 +1,4 @@
-"""What differs for MiniMax-H3, whose pipeline is a modular one: its inputs, its limits, loading and offloading."""
+"""Limits, loading and offloading for MiniMax-H3, which diffusers runs as a `ModularPipeline`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def check_limits(pipeline_class: Any, preset: Preset, frames: int, fps: float, o
 
 
 def assemble(pipeline_class: Any, index: Mapping[str, Any], components: Mapping[str, Any]) -> Any:
-    """The pipeline, with the index's settings. Its own loader would go to the repository that the index names."""
+    """Build the pipeline from loaded components. diffusers' loader would download those that the index names."""
     pipe = pipeline_class()
     settings = {name: index[name] for name in pipe.config if name in index and not isinstance(index[name], list)}
     given = {name: value for name, value in {**settings, **components}.items() if value is not None}

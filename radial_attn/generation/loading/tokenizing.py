@@ -1,4 +1,4 @@
-"""Tokenizers that are true to their files, and Qwen's processors with no need for torchvision."""
+"""Workarounds for transformers: tokenizers that disagree with `tokenizer.json`, and Qwen's need for torchvision."""
 
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ def true_to_its_file(tokenizer: Any) -> Any:
 
 
 def load_qwen_processor(class_name: str, folder: Path, with_pictures: bool) -> Any:
-    """The processor without its part for videos, which the commands never use and which alone needs torchvision."""
+    """Load the processor without its video processor, which is unused here and would need torchvision."""
     import transformers
 
     kind: Any = getattr(transformers, class_name)

@@ -15,7 +15,7 @@ from radial_attn.generation.options import Dtype, Offload
 from radial_attn.generation.ranks import Ranks
 from radial_attn.runtime import Settings
 
-_MOST_CPU_WEIGHTS = 5e8  # a block holds about 12 weights for each square of its width
+_MOST_CPU_WEIGHTS = 5e8  # a transformer block has about 12 * width**2 parameters
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _STRENGTH = 0.8
 
 
 def sampling_arguments(options: Options, checkpoint: Checkpoint, task: Task) -> dict[str, Any]:
-    """Those that the pipeline does not take, and those that are None, are for the caller to leave out."""
+    """The caller must drop the keywords that are None or that the pipeline does not accept."""
     preset, negative = checkpoint.preset, options.negative_prompt
     steps, guidance = options.steps or preset.steps, options.guidance or preset.guidance
     strength = (options.strength or _STRENGTH) if "VideoToVideo" in task.pipeline_class.__name__ else None
@@ -37,7 +37,7 @@ def sampling_arguments(options: Options, checkpoint: Checkpoint, task: Task) -> 
 
 
 def _ltx2_guidance(guidance: float, checkpoint: Checkpoint) -> dict[str, float]:
-    """LTX-2 guides by the prompt, by a skipped block and by the other modality, for its picture and for its sound."""
+    """LTX-2 has CFG, spatio-temporal (STG) and modality guidance, for video and audio. A scale of 1 turns all off."""
     no_skipped_block = {"stg_scale": 0.0, "audio_stg_scale": 0.0}
     if guidance <= 1:
         others = ("audio_guidance_scale", "modality_scale", "audio_modality_scale")

@@ -1,4 +1,4 @@
-"""`Savings`: the ways to spend less time or memory that lie outside attention, and which of them go together."""
+"""`Savings`: speed and memory options outside attention, such as fp8 and step caching, and their conflicts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from radial_attn.generation.request.step_cache import enable_step_cache
 
 @dataclass(frozen=True)
 class Savings:
-    """The options of the same names. `files` are those that take the places of the model's components."""
+    """The options of the same names. `files` are the single files that replace the model's components."""
 
     files: tuple[ModelFile, ...] = ()
     fp8_linears: bool = False
@@ -60,7 +60,7 @@ class Savings:
                     layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def to_dict(self) -> dict[str, Any]:
-        """Only what is set, since the names of a batch's files come from this."""
+        """Only the options that are set, so that adding an option never changes a batch's file names."""
         files = [record for file in self.files for record in file.records()]
         record = {
             "transformers": [record for record in files if "expert" in record],

@@ -63,7 +63,7 @@ class Schedule:
         return scheduler
 
     def share_noise(self, scheduler: Any, generator: torch.Generator) -> None:
-        """Have a scheduler that adds noise draw it from the video's seed, which these pipelines do not pass on."""
+        """Make LCM draw its noise from the video's generator, which these pipelines do not pass to `step`."""
         if self.name is Scheduler.lcm:
             scheduler.step = partial(type(scheduler).step, scheduler, generator=generator)
 

@@ -1,4 +1,4 @@
-"""diffusers' first-block cache, which skips a forward's other blocks when the first one's output has hardly moved."""
+"""diffusers' first-block cache, which skips a forward's other blocks when the first one's output barely changes."""
 
 import inspect
 from typing import Any

@@ -1,4 +1,4 @@
-"""Which pipeline class runs a checkpoint on a prompt alone, an image or a video."""
+"""Choosing a checkpoint's pipeline class for text-to-video, image-to-video or video-to-video."""
 
 import inspect
 import re
@@ -13,7 +13,7 @@ from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.modular import is_modular
 from radial_attn.generation.options import Options
 
-_FOR_WRITING_PROMPTS = {"processor", "prompt_enhancer", "duration_head"}  # LTX-2's, which also guess a length
+_FOR_WRITING_PROMPTS = {"processor", "prompt_enhancer", "duration_head"}  # LTX-2's optional components
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Running a `Job`: its loaded pipeline, one video or a batch, and what is watched and timed on the way."""
+"""Running a `Job`: loading its pipeline, generating one video or a batch, and timing the stages."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from radial_attn.io.files import file_sha256, output_path, read_json, write_json
-from radial_attn.io.text import Prompt
+from radial_attn.io.prompts import Prompt
 from radial_attn.io.video_reader import plays_to_its_end
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ class BatchItem:
     """One video.
 
     Attributes:
-        settings: What its name comes from.
-        conditions: Whatever else decides its look, such as the precision and the model's weights.
+        settings: The values that are hashed into its file name.
+        conditions: Other values that affect the video, such as the precision and the model's weights.
     """
 
     prompt: Prompt
@@ -35,7 +35,7 @@ class BatchItem:
     conditions: dict[str, Any]
 
     def read_record(self) -> dict[str, Any] | None:
-        """What stands beside the video, or None if either is missing. The record is written after the video."""
+        """The video's JSON record, or None if either file is missing. The record is written after the video."""
         try:
             record = read_json(self.path.with_suffix(".json")) if self.path.exists() else {}
         except (OSError, ValueError):
@@ -47,9 +47,9 @@ class BatchItem:
         return all(record.get(name, value) == value for name, value in self.conditions.items())
 
     def claim(self) -> bool:
-        """Whether it is finished and whole. A condition or a digest that its record lacks is noted there.
+        """Return whether an earlier run finished this video, and if so add any missing keys to its record.
 
-        If it is not, a video that has its name and still plays is moved aside.
+        Otherwise, a playable file at this path is renamed to `.bak`, so that it is not overwritten.
         """
         if not self.path.is_file():
             return False
@@ -77,10 +77,10 @@ class BatchItem:
 def batch_items(
     prompts: list[Prompt], seed: int, folder: Path, shared: dict[str, Any], conditions: dict[str, Any]
 ) -> list[BatchItem]:
-    """One item a prompt, named after its words and all its settings.
+    """One item for each prompt, named after its first words and a hash of its settings.
 
-    So an edit to the prompt file redoes only the lines that it changed, and other settings never pass for these.
-    Where a video of that name was made under other conditions, it stays, and the new one gets a longer name.
+    Editing the prompt file therefore regenerates only the changed lines. If a video of that name was made under other
+    `conditions`, it is kept, and the new one gets a second hash in its name.
     """
     longer_names = defaultdict(list)
     for path in sorted(folder.glob("*.mp4")):
@@ -97,7 +97,7 @@ def batch_items(
 
 
 def _placed(item: BatchItem, longer_names: list[Path]) -> BatchItem:
-    """The item at the video that was made under its conditions, or else at a name that no other video has."""
+    """Point the item at an existing video with the same conditions, or else at an unused name."""
     for candidate in (item, *(replace(item, path=path) for path in longer_names)):
         if (record := candidate.read_record()) is not None and item.agrees_with(record):
             return candidate

@@ -36,7 +36,7 @@ def load_pipeline(job: Job) -> Any:
 
 
 def _strides(vae: Any, job: Job) -> dict[str, int]:
-    """LTX-2's decoder reflects a tile's edges, and so fails on a last tile of one latent, as at a side of 480."""
+    """Tile strides that avoid a last tile one latent wide (as at 480 pixels), which breaks LTX-2's reflect padding."""
     if vae.config.get("decoder_spatial_padding_mode") != "reflect":
         return {}
     latent, strides = job.checkpoint.preset.vae_stride[1], {}

@@ -24,10 +24,6 @@ class Rendered:
     seconds: Seconds
     sound: Sound | None = None
 
-    @property
-    def denoising_seconds(self) -> float:
-        return self.seconds.denoising
-
 
 def render(pipe: Any, job: Job, prompt: str, seed: int, decode: bool = True) -> Rendered:
     generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device gets the same noise

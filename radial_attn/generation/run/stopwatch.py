@@ -1,4 +1,4 @@
-"""Where the seconds of a video go."""
+"""Timing the stages of generating a video."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ class Seconds:
     """The stages of a video, in order. All but `compiling` add up to the whole.
 
     Attributes:
-        loading: Checks, downloads, weights and LoRAs. In a batch, the first video has it all.
+        loading: Checks, downloads, weights and LoRAs. In a batch, all of this counts towards the first video.
         encoding: The prompt, and any picture or video that it starts from.
         first_step: The first denoising step, in which kernels are built and offloaded weights first move.
         later_steps: The rest of the denoising.
@@ -80,7 +80,7 @@ class Stopwatch:
         )
 
     def _before(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        timestep = kwargs["timestep"].unique()  # guidance runs several forwards at one, in batches of any size
+        timestep = kwargs["timestep"].unique()  # guidance repeats a timestep, in several calls or in a batch
         if self._timestep is None or not torch.equal(timestep, self._timestep):
             self._steps.append(self._now())
         self._timestep = timestep

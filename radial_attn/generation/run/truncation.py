@@ -42,7 +42,7 @@ class _Cuts:
         self.said: set[str] = set()
 
     def see(self, inputs: list[str], limit: int | None, count_tokens: Callable[[str], int]) -> None:
-        """Note a call. One with no limit waits for the next, since Kandinsky 5 measures a text and cuts it itself."""
+        """Record a tokenizer call. Without a limit it waits for the next call's, as Kandinsky 5 truncates by itself."""
         self.unchecked += inputs
         while limit is not None and self.unchecked:
             self._check(self.unchecked.pop(0), limit, count_tokens)
@@ -68,7 +68,7 @@ class _Cuts:
 
 @contextmanager
 def _watched(tokenizer: Any, cuts: _Cuts) -> Iterator[None]:
-    """Show each of the tokenizer's calls to `cuts`. A tokenizer has no hooks, so it gets a subclass for the while."""
+    """Show each of the tokenizer's calls to `cuts`. A tokenizer has no hooks, so its class is swapped temporarily."""
     kind = type(tokenizer)
 
     def call(self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`Lora`: a file with its strength and expert, checked against empty models and then loaded into the real ones."""
+"""`Lora`: a LoRA file with its strength and expert. It is checked before the model's weights load."""
 
 import re
 import warnings
@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radial_attn.errors import InputError
 from radial_attn.generation.loading.lora.changes import Change, Changes
 from radial_attn.generation.loading.lora.file import LoraFile
 from radial_attn.generation.loading.weights.finder import WeightFinder
 from radial_attn.generation.loading.weights.fit import known_cause
-from radial_attn.generation.loading.weights.weight import FileFault
+from radial_attn.generation.loading.weights.weight import FileFault, naming_file
 from radial_attn.io.files import file_sha256
 
 _PEFT_NAMES = {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
@@ -25,11 +24,11 @@ _PEFT_NAMES = {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "lor
 
 @dataclass(frozen=True)
 class Lora:
-    """One use of a file.
+    """A LoRA file applied to one expert.
 
     Attributes:
         expert: The name of the transformer that takes it.
-        is_second_half: Whether the file also goes on the other expert, which then brings its text encoder's part.
+        is_second_half: Whether the file is also applied to the first expert, which then loads its text encoder layers.
     """
 
     file: Path
@@ -47,7 +46,7 @@ class Lora:
 
     @property
     def other_components(self) -> tuple[str, ...]:
-        """The components beside its transformer that it may change, if a pipeline has them."""
+        """The components other than the transformer that it may change, if a pipeline has them."""
         has_text = any(update.is_for_text for update in self.content.updates)
         return ("connectors", "text_encoder", "text_encoder_2") if has_text else ("connectors",)
 
@@ -61,21 +60,19 @@ class Lora:
             packed: The names of the weights that will be quantised, and how.
             others: By name, those of `other_components` that the pipeline has.
         """
-        try:
+        with naming_file(f"cannot use the LoRA {str(self.file)!r}"):
             changes = self._changes(self._finders(model, others or {}))
             _check(changes, type(model).__name__, packed or {})
-        except FileFault as fault:
-            raise InputError(f"cannot use the LoRA {str(self.file)!r}: {fault}") from fault
         if changes.for_images:
             warnings.warn(
                 f"{len(changes.for_images)} layers of the LoRA {str(self.file)!r}, such as {changes.for_images[0]}, "
-                "take in the picture of an image-to-video model; this model has no such layers, so they are left out",
+                "are for an image-to-video model's input image; this model has no such layers, so they are left out",
                 stacklevel=2,
             )
 
     @torch.no_grad()
     def load(self, pipe: Any, adapter_name: str) -> bool:
-        """Add the differences at this strength, and the low-rank part as an adapter. False if there is no such part."""
+        """Merge the full weight deltas, and add the low-rank part as a PEFT adapter. Returns whether it has one."""
         model = getattr(pipe, self.expert)
         others = {name: part for name in self.other_components if (part := getattr(pipe, name, None)) is not None}
         finders = self._finders(model, others)

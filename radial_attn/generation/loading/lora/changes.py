@@ -1,4 +1,4 @@
-"""From the layers of a LoRA's file to changes of a pipeline's weights."""
+"""Mapping the layers of a LoRA file onto a pipeline's weights."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from radial_attn.generation.loading.weights.finder import Rows, WeightFinder, is
 from radial_attn.generation.loading.weights.head_by_head import stacked_rows
 from radial_attn.generation.loading.weights.weight import FileFault, take_rows
 
-# The layers through which Wan 2.1 attends to a picture, under its authors' names and diffusers'.
+# Wan 2.1's image cross-attention layers, under the original names and under diffusers' names.
 _IMAGE_LAYERS = re.compile(r"[kv]_img|img_emb|image_embedder|attn2[._](add_[kv]_proj|norm_added_k)")
 _WAN_PATCHES = "patch_embedding.weight"
 
@@ -34,7 +34,7 @@ class Change:
     is_adapter: bool
 
     def differences(self) -> dict[str, Tensor]:
-        """By parameter, what is added to it at a strength of 1, as a flat tensor."""
+        """The flattened delta to add to each parameter, at a strength of 1."""
         of_weight = [self.parts["weight_diff"].float().flatten()] if "weight_diff" in self.parts else []
         if "down" in self.parts and not self.is_adapter:
             product = self.parts["up"].float().flatten(1) @ self.parts["down"].float().flatten(1)
@@ -47,7 +47,7 @@ class Change:
 
 @dataclass
 class Changes:
-    """A LoRA under the names of a pipeline's models.
+    """A LoRA's layers, matched to the weights of a pipeline's models.
 
     Attributes:
         found: The changes.

@@ -1,4 +1,4 @@
-"""What a LoRA file does to each layer, whichever trainer wrote it. Layers keep the names that the file gives them."""
+"""Parsing a LoRA file from any common trainer into one `Update` for each layer, under the file's own layer names."""
 
 import math
 import re
@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from radial_attn.errors import InputError, one_line
+from radial_attn.errors import one_line
 from radial_attn.generation.loading.lora.scales import config_beside, configured_scale, read_config
 from radial_attn.generation.loading.weights.fit import known_cause
 from radial_attn.generation.loading.weights.head_by_head import JOINED_LAYER
 from radial_attn.generation.loading.weights.stored import Stored, read_stored
-from radial_attn.generation.loading.weights.weight import FileFault
+from radial_attn.generation.loading.weights.weight import FileFault, naming_file
 
 _PREFIX = re.compile(
     r"(?:(?:base_model\.model|model|diffusion_model|transformer|unet|pipe|dit2?|vace|_orig_mod|module)\.|lora_unet_+"
@@ -49,7 +49,7 @@ class Update:
         component: The component that the file's keys name, as diffusers' configs of LoRAs spell it.
         expert: The transformer that the keys name, if the file holds those of both.
         parts: The tensors, under the names in `_PARTS`.
-        is_head_by_head: Whether its rows are MiniMax-H3's Q, K and V in the order that DiffSynth trains.
+        is_head_by_head: Whether it is MiniMax-H3's fused QKV with rows interleaved by head, as DiffSynth saves it.
     """
 
     layer: str
@@ -66,18 +66,16 @@ class Update:
 
 @dataclass(frozen=True)
 class LoraFile:
-    """`config_file` is set if a file beside it changes the scale."""
+    """`config_file` is the JSON config in the LoRA's folder, if that changes the scale of any layer."""
 
     updates: list[Update]
     config_file: Path | None
 
     @classmethod
     def read(cls, path: Path) -> "LoraFile":
-        try:
+        with naming_file(f"cannot read the LoRA {str(path)!r}"):
             stored = read_stored([path])
-        except FileFault as fault:
-            raise InputError(f"cannot read the LoRA {str(path)!r}: {fault}") from fault
-        try:
+        with naming_file(f"cannot use the LoRA {str(path)!r}"):
             if "reference_downscale_factor" in stored.metadata:
                 raise FileFault(
                     "its metadata has reference_downscale_factor, so it is an IC-LoRA, which needs a reference video; "
@@ -85,8 +83,6 @@ class LoraFile:
                 )
             updates = _by_layer(stored)
             return cls(updates, _set_scales(updates, path, stored.metadata))
-        except FileFault as fault:
-            raise InputError(f"cannot use the LoRA {str(path)!r}: {fault}") from fault
 
 
 def _by_layer(stored: Stored) -> list[Update]:
@@ -106,7 +102,7 @@ def _by_layer(stored: Stored) -> list[Update]:
         if part in update.parts:
             raise FileFault(f"it holds several adapters for {layer}; save each in a file of its own")
         update.parts[part] = weight.stored if weight.is_plain else weight.unpacked(torch.float32)
-        # diffusers tells DiffSynth's files from the others by the same mark.
+        # diffusers also recognises DiffSynth's files by `.default.` in their keys.
         update.is_head_by_head |= layer.endswith(JOINED_LAYER) and ".default." in key
     for update in updates.values():
         _check_halves(update)
@@ -132,7 +128,7 @@ def _check_halves(update: Update) -> None:
 
 
 def _set_scales(updates: list[Update], path: Path, metadata: dict[str, str]) -> Path | None:
-    """Alpha comes from a layer's own tensor, or else from the config. Returns the config's file if it counts."""
+    """Take alpha from each layer's own tensor, or else from the config. Returns the config file if it had an effect."""
     low_rank, beside = [update for update in updates if "down" in update.parts], config_beside(path)
     try:
         config, beside = read_config(path, metadata, ["alpha" in update.parts for update in low_rank])

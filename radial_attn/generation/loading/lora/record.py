@@ -1,4 +1,4 @@
-"""What `finetune` notes in a LoRA's metadata, and `generate` takes its defaults from."""
+"""The settings that `finetune` stores in a LoRA's metadata, and that `generate` then uses as defaults."""
 
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path

@@ -23,8 +23,8 @@ def read_config(path: Path, metadata: Mapping[str, str], alphas: list[bool]) -> 
 
     Args:
         path: The LoRA's file.
-        metadata: Its header. musubi's `ss_network_alpha` there is no guide, since its converter folds alpha into the
-            weights and leaves that entry.
+        metadata: Its safetensors metadata. musubi's `ss_network_alpha` is ignored, because its converter folds alpha
+            into the weights and leaves that entry behind.
         alphas: For each of its low-rank layers, whether it has an alpha of its own.
     """
     if embedded := next((metadata[key] for key in _EMBEDDED_CONFIGS if key in metadata), None):

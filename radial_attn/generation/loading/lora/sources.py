@@ -1,4 +1,4 @@
-"""From the LoRA flags to files, each with its strength and its expert."""
+"""Resolving the LoRA flags to files, each with its strength and its expert."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.errors import InputError, one_line
-from radial_attn.generation.loading.checkpoint import Checkpoint, is_hub_id
-from radial_attn.generation.loading.download import HubFile
+from radial_attn.errors import InputError
+from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.expert_names import warn_of_a_swap
+from radial_attn.generation.loading.hub import HubPath
 from radial_attn.generation.loading.lora.adapter import Lora
 from radial_attn.generation.loading.lora.scales import CONFIG_FILES
 from radial_attn.generation.options import Options
@@ -19,10 +19,10 @@ FLAGS = dict(zip(EXPERTS, ("--lora", "--lora-2"), strict=True))
 
 
 def given_loras(options: Options, checkpoint: Checkpoint) -> list[Lora]:
-    """The LoRAs in the order of their flags, the first expert's first. One on the Hub is downloaded."""
+    """The `--lora` files in order, then the `--lora-2` files. Those on the Hub are downloaded."""
     first = _files("--lora", options.lora, options.lora_name)
     second = _files("--lora-2", options.lora_2, options.lora_2_name)
-    scales = options.lora_scale[-1:] if len(first) + len(second) < 2 else options.lora_scale  # a later flag replaces
+    scales = options.lora_scale[-1:] if len(first) + len(second) < 2 else options.lora_scale  # the last flag wins
     loras = _with_scales("transformer", first, scales if first else (), "--lora-scale")
     loras += _with_scales("transformer_2", second, options.lora_2_scale or (scales if second else ()), "--lora-2-scale")
 
@@ -57,7 +57,7 @@ def _with_scales(expert: str, files: list[Path], scales: Sequence[float], flag: 
 
 
 def _files(flag: str, sources: Sequence[str], names: Sequence[str]) -> list[Path]:
-    """Names go, in order, to the sources that hold several files. One such source may take all the names."""
+    """Pair each `--lora-name` with a folder or repository, in order. If there is only one, it gets all the names."""
     if names and not sources:
         raise InputError(f"{flag}-name picks a file within {flag}; give that too")
     places = [source for source in sources if Path(source).is_dir() or _is_repository(source)]
@@ -75,17 +75,19 @@ def _files(flag: str, sources: Sequence[str], names: Sequence[str]) -> list[Path
 
 
 def _is_repository(source: str) -> bool:
-    return not Path(source).exists() and is_hub_id(source)
+    on_hub = HubPath.parse(source)
+    return on_hub is not None and not on_hub.file and not Path(source).exists()
 
 
 def _find(flag: str, source: str, name: str | None) -> Path:
     path = Path(source)
     if source and path.is_dir():
         path /= name or _only_lora(flag, [file.name for file in path.iterdir()], source)
-    elif _is_repository(source):
-        path = _download(HubFile(source, None, name or _only_lora(flag, _listed(flag, source), source)))
-    elif on_the_hub := HubFile.named(source):
-        path = _download(on_the_hub)
+    elif not path.exists() and (on_hub := HubPath.parse(source)):
+        offline = f"; {source!r} is not on disk, and offline, {flag}-name is needed too"
+        path = _download(
+            on_hub, on_hub.file or name or _only_lora(flag, on_hub.list_files("the LoRA", offline), source)
+        )
     if not path.is_file():
         raise InputError(f"there is no LoRA file {str(path)!r}; give a {_SUFFIX} file, a folder or a Hugging Face id")
     if path.suffix != _SUFFIX:
@@ -103,26 +105,14 @@ def _only_lora(flag: str, names: list[str], source: str) -> str:
     return found[0]
 
 
-def _listed(flag: str, repository: str) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repository)
-    except Exception as error:  # the Hub's client and its HTTP library share no base class
-        raise InputError(
-            f"the LoRA {repository!r} is not on disk, and could not be fetched from Hugging Face ({one_line(error)}); "
-            f"check the name and the connection; offline, {flag}-name is needed too"
-        ) from error
-
-
-def _download(file: HubFile) -> Path:
-    """The LoRA, with any config that lies beside it."""
+def _download(on_hub: HubPath, file: str) -> Path:
+    """Download the LoRA, and any config file in the same folder."""
     from huggingface_hub.errors import EntryNotFoundError
 
-    path = file.download()
+    path = on_hub.download(file)
     for config in CONFIG_FILES:
         try:
-            replace(file, name=PurePosixPath(file.name).with_name(config).as_posix()).download()
+            on_hub.download(PurePosixPath(file).with_name(config).as_posix())
         except InputError as error:
             if not isinstance(error.__cause__, EntryNotFoundError):
                 raise

@@ -1,5 +1,5 @@
-"""From the tensors in a file to the weights of a model, for every component and every container.
+"""Loading any component's weights from safetensors or GGUF files, under any project's tensor names.
 
-One rule holds throughout: each tensor is used as its authors meant, or the file is refused with the tensor's name.
+No tensor is dropped silently: if one cannot be loaded correctly, the file is refused and the error names the tensor.
 `stored` reads a file, `finder` says where each tensor goes, and `fit` checks that nothing is left over or missing.
 """

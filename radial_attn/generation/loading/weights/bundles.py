@@ -9,7 +9,7 @@ from typing import Any
 
 from radial_attn.generation.loading.weights.weight import FileFault
 
-# By component, what a bundle puts before its names. The first match counts.
+# The prefix of each component's tensor names. The first match wins.
 _PREFIXES = {
     "transformer": r"(model\.)?diffusion_model\.|model\.model\.",
     "vae": r"vae\.|first_stage_model\.",
@@ -21,8 +21,8 @@ _PREFIXES = {
 }
 _NOISE_LEVELS = "model_sampling."  # ComfyUI saves these with a model, and computes them anew when it loads one
 
-# Lightricks' files carry their config. These entries of it change the video and no weight's shape. Each has
-# diffusers' name for it.
+# Lightricks' files embed a config. These entries change the output but no tensor's shape, so they are compared with
+# the model's config. Each maps Lightricks' name to diffusers'.
 _SETTINGS = {
     "transformer": {
         "num_attention_heads": "num_attention_heads",
@@ -38,7 +38,7 @@ _SETTINGS = {
 
 @dataclass
 class Selection:
-    """Picks one component's tensors. `others` collects the components whose tensors it has passed over."""
+    """Picks one component's tensors. `others` collects the components whose tensors it skipped."""
 
     component: str
     others: set[str] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""Giving a model the weights of a `Fit`."""
+"""Loading the weights of a `Fit` into a model."""
 
 from collections.abc import Collection
 from typing import Any
@@ -51,7 +51,7 @@ def overwrite(model: Any, fit: Fit) -> None:
 
 
 def _through_transformers(fit: Fit, empty: Any, dtype: torch.dtype) -> Any:
-    """transformers ties weights, and decides which stay in float32."""
+    """Load through transformers' `from_pretrained`, which ties weights and keeps some in float32."""
     state = {}
     for name, shape in fit.finder.shapes.items():
         if weight := fit.weights.get(name):

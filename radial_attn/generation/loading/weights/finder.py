@@ -1,7 +1,7 @@
-"""`WeightFinder`: which of a model's weights a tensor belongs to, whoever named it.
+"""`WeightFinder`: maps a tensor's name, in any project's naming scheme, to a model's weights.
 
 Whole files and LoRAs go through the same finder, so the two cannot drift apart. diffusers' converters are asked about
-one name at a time, because on a whole file they drop some tensors with no word.
+one name at a time, because on a whole file they silently drop some tensors.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _MOST_JOINTS = 8
 
 
 class WeightFinder:
-    """The model may hold no weights.
+    """Finds weights in one model, which may be on the meta device.
 
     Attributes:
         weights: Its parameters and saved buffers, by name.
@@ -94,12 +94,12 @@ class WeightFinder:
         return {}
 
     def _probed(self, probes: dict[str, Tensor]) -> Rows:
-        """A probe holds its own row numbers, so what a converter makes of it shows any split, or swap of halves."""
+        """A probe tensor holds its row numbers, so the converter's output reveals any split or swap of halves."""
         names = sorted(probes, key=lambda name: int(probes[name][0]))
         return self._rows(names, (1, 0) if names and probes[names[0]][0] != 0 else (0,))
 
     def _rows(self, names: list[str], order: tuple[int, ...] = (0,)) -> Rows:
-        """The tensor's equal parts are put in `order`, and its rows are then dealt to these weights in turn."""
+        """Reorder the tensor's equal chunks by `order`, then split its rows among the named weights."""
         own = [self._by_spelling[key] for key in map(self._spelling, names) if key in self._by_spelling]
         if not own or len(own) < len(names):
             return {}
@@ -116,7 +116,7 @@ class WeightFinder:
         return name
 
     def _spelling(self, name: str) -> str:
-        """What stays of a name when trainers write its dots as underscores, and transformers moves its wrappers."""
+        """Normalise a name: dots become underscores, and wrapper modules that vary between releases are dropped."""
         flat = name.replace(".", "_")
         return re.sub(f"(?<![^_])({self.dialect.wrappers})_", "", flat) if self.dialect.wrappers else flat
 
@@ -135,7 +135,7 @@ def _unwrapped(name: str) -> Iterator[str]:
 
 
 def _dotted(layer: str) -> list[str]:
-    """musubi writes dots as underscores, so any underscore may have been one. Those beside a block's number were."""
+    """Every dotted name that musubi, which writes dots as underscores, could have turned into `layer`."""
     words = re.sub(r"blocks_(\d+)_", r"blocks.\1.", layer).split("_")
     if len(words) > _MOST_JOINTS + 1:
         return [layer]

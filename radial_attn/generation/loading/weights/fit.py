@@ -1,4 +1,4 @@
-"""`Fit`: a file's tensors laid onto a model, and why the file is refused if they do not match."""
+"""`Fit`: the match between a file's tensors and a model's weights, and the error if they differ."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -24,11 +24,11 @@ class Fit:
     """Where a file's tensors go.
 
     Attributes:
-        finder: That of the model.
-        weights: By the model's names, the weights that the file has.
+        finder: The model's `WeightFinder`.
+        weights: The file's weights, keyed by the model's names.
         spare: The file's names for the tensors that the model has no place for.
-        clashes: For each tensor that has a place and does not fit it, why.
-        is_translated: Whether the model's own library would miss a name or a scale.
+        clashes: A message for each tensor that has the wrong shape or is a duplicate.
+        is_translated: Whether a tensor needs renaming or dequantising, so that `from_pretrained` cannot load the file.
     """
 
     finder: WeightFinder
@@ -51,7 +51,7 @@ class Fit:
         return [name for name in absent if not is_unused(self.finder.model, name)]
 
     def fault(self, fix: str) -> str | None:
-        """Why the file is not this whole model. `fix` is the advice where the cause has none of its own."""
+        """Why the file does not match the model, or None. `fix` is the advice if there is none more specific."""
         if cause := known_cause(self.spare):
             return cause
         if any(map(_LORA.search, self.spare)):
@@ -80,7 +80,7 @@ class Fit:
 
 
 def known_cause(spare: Collection[str]) -> str | None:
-    """What tensors that the model has no place for say about a file, if they are known."""
+    """The error for unexpected tensors that mark a known unsupported kind of model, such as VSA's, or None."""
     for pattern, cause in _KNOWN_CAUSES.items():
         if names := [name for name in spare if re.search(pattern, name)]:
             return f"it holds {len(names)} tensors such as {min(names)}, so {cause}"
@@ -88,7 +88,7 @@ def known_cause(spare: Collection[str]) -> str | None:
 
 
 def misfit(missing: Collection[str], spare: Collection[str], fix: str) -> str | None:
-    """Why a model that lacks these weights, and has no place for those tensors, is refused. None if there are none."""
+    """The error for these missing and unexpected (`spare`) tensors, or None if there are none."""
     if cause := known_cause(spare):
         return cause
     faults = []

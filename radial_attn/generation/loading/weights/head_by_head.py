@@ -1,7 +1,6 @@
-"""MiniMax-H3's joined Q, K and V, which come in two orders under one name.
+"""MiniMax-H3's fused QKV projection, whose rows come in two orders under the same tensor name.
 
-ComfyUI's files have all of Q, then K, then V. The authors' shards and DiffSynth have the three of one head, then those
-of the next.
+ComfyUI's files stack all of Q, then K, then V. The original shards and DiffSynth interleave them "head by head".
 """
 
 from collections.abc import Mapping
@@ -33,10 +32,10 @@ def restacked(weights: Mapping[str, Weight], config: Any) -> dict[str, Weight]:
 
 
 def _is_head_by_head(layers: list[Weight], config: Any) -> bool:
-    """Nothing in a file states the order. But training leaves Q, K and V with sizes of their own.
+    """Infer the order from the weights' norms, because the file does not state it.
 
-    In a file that is stored head by head those sizes repeat with a period of three, which nothing brings about in the
-    other order. This is an analysis of variance for that period.
+    After training, Q, K and V have different norms. In an interleaved file the norms of successive heads' rows
+    therefore repeat with a period of three, and in a stacked file they do not. This is an F-test for that period.
     """
     heads, head_dim = config["num_attention_heads"], config["attention_head_dim"]
     if heads < _FEWEST_HEADS or any(layer.shape[0] != 3 * heads * head_dim for layer in layers):

@@ -1,8 +1,8 @@
-"""`ModelFile`: a file that is checked against one of the checkpoint's components, and then takes its place."""
+"""`ModelFile`: a single file of weights that replaces one of the checkpoint's components."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
 from radial_attn.backends.machine import why_no_import
-from radial_attn.errors import InputError
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.empty_models import empty_model
 from radial_attn.generation.loading.weights.bundles import Selection, check_settings
@@ -19,14 +18,14 @@ from radial_attn.generation.loading.weights.filling import filled, overwrite, pa
 from radial_attn.generation.loading.weights.finder import WeightFinder
 from radial_attn.generation.loading.weights.fit import Fit
 from radial_attn.generation.loading.weights.stored import read_stored
-from radial_attn.generation.loading.weights.weight import FileFault
+from radial_attn.generation.loading.weights.weight import FileFault, naming_file
 
 _PIECES, _PIECE_BYTES = 1024, 2**14
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A file that fits its component.
+    """A file that has been checked against its component.
 
     Attributes:
         component: The name of the pipeline's component that it replaces.
@@ -77,7 +76,7 @@ class ModelFile:
             overwrite(components["connectors"], self.connectors)
 
     def records(self) -> list[dict[str, Any]]:
-        """For each file, what a batch notes of it."""
+        """Each file's entry in a batch's JSON record."""
         role = "expert" if self.component in EXPERTS else "component"
         return [{"file": path.name, "fingerprint": _fingerprint(path), role: self.component} for path in self.paths]
 
@@ -97,17 +96,13 @@ def _fix(fit: Fit, component: str, paths: tuple[Path, ...], checkpoint: Checkpoi
     return f"give the file of this model's {checkpoint.class_of(component)}"
 
 
-@contextmanager
-def _refusing(component: str, paths: tuple[Path, ...]) -> Iterator[None]:
-    try:
-        yield
-    except FileFault as fault:
-        part = "transformer" if component in EXPERTS else component.replace("_", " ")
-        raise InputError(f"cannot use the {part} {' with '.join(repr(str(p)) for p in paths)}: {fault}") from fault
+def _refusing(component: str, paths: tuple[Path, ...]) -> AbstractContextManager[None]:
+    part = "transformer" if component in EXPERTS else component.replace("_", " ")
+    return naming_file(f"cannot use the {part} {' with '.join(repr(str(path)) for path in paths)}")
 
 
 def _fingerprint(path: Path) -> str:
-    """A digest of evenly spread pieces, since these files hold tens of gigabytes."""
+    """A hash of evenly spaced samples, because reading tens of gigabytes would be slow."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:

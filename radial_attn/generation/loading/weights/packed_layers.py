@@ -8,9 +8,9 @@ from radial_attn.generation.loading.weights.weight import Weight
 
 
 class GGUFLinear(nn.Linear):
-    """diffusers' own layer holds a subclass of tensor.
+    """A GGUF layer with a plain tensor as its weight. diffusers' own layer uses a tensor subclass.
 
-    torch.compile cannot trace that under the patch's function mode, and sequential offloading loses its type.
+    torch.compile cannot trace that subclass under our `TorchFunctionMode`, and sequential offloading loses its type.
     """
 
     def __init__(self, layer: nn.Linear, weight: Weight) -> None:
@@ -28,7 +28,7 @@ class GGUFLinear(nn.Linear):
 
 
 def packed_linear(layer: nn.Linear, weight: Weight, dtype: torch.dtype) -> nn.Linear:
-    """What takes the place of an empty layer. Its bias is still empty."""
+    """The quantised replacement for a layer on the meta device. The caller loads its bias."""
     weight = weight.gathered()
     if weight.packing == "GGUF":
         return GGUFLinear(layer, weight)

@@ -42,7 +42,7 @@ def read_stored(paths: Iterable[Path], select: Callable[[str], str | None] = lam
 
     Args:
         paths: Files in the safetensors or the GGUF format.
-        select: From a name in a file, the name to go by, or None for a tensor that belongs to another component.
+        select: Maps a tensor's name to the name to use, or to None if the tensor belongs to another component.
 
     Raises:
         FileFault: A file is damaged, or is quantised in a way that cannot be unpacked.
@@ -72,7 +72,7 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Weight], dict[str, str]]:
 
 
 def _check_formats(weights: dict[str, Weight], metadata: dict[str, str], select: Callable[[str], str | None]) -> None:
-    """ComfyUI names a layer's format in the header, or in a tensor of JSON, which this removes."""
+    """Refuse formats other than fp8. ComfyUI states them in the header, or in JSON tensors, which this removes."""
     try:
         in_header = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
         formats: dict[str | None, Any] = {select(layer): entry for layer, entry in in_header.items()}

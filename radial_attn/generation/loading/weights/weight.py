@@ -1,23 +1,36 @@
 """`Weight`: one tensor of a file, in the form in which it is stored."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from radial_attn.errors import InputError
+
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _VALUES_AT_ONCE = 2**24  # unpacking a text encoder's whole vocabulary at once would take gigabytes more
 
 
 class FileFault(Exception):
-    """Why a file cannot be used, and the fix. Whoever catches it adds the name of the file."""
+    """Why a file cannot be used, and the fix. `naming_file` adds the file's name."""
+
+
+@contextmanager
+def naming_file(prefix: str) -> Iterator[None]:
+    """Turn a `FileFault` into an `InputError` whose message starts with `prefix`."""
+    try:
+        yield
+    except FileFault as fault:
+        raise InputError(f"{prefix}: {fault}") from fault
 
 
 @dataclass(frozen=True)
 class Weight:
-    """Its data stays mapped from the file until it is unpacked, so a file can be checked in a moment.
+    """The data stays memory-mapped until it is unpacked, so checking a large file is quick.
 
     Attributes:
         stored: The values, or GGUF's blocks as bytes, with one row of bytes for each row of values.
@@ -40,7 +53,7 @@ class Weight:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a cast is all that its values need."""
+        """Whether it needs no dequantisation, only a cast."""
         return self.scale is None and self.gguf_type is None
 
     @property
@@ -53,11 +66,11 @@ class Weight:
         return shape if self.rows is None else (len(self.rows), *shape[1:])
 
     def take(self, rows: Tensor) -> "Weight":
-        """These rows of it. Nothing is read yet."""
+        """Select rows lazily, without reading any data."""
         return replace(self, rows=rows if self.rows is None else self.rows[rows])
 
     def gathered(self) -> "Weight":
-        """The same weight with its own rows alone in `stored` and `scale`, still packed."""
+        """Apply the row selection to `stored` and `scale`, without dequantising."""
         if self.rows is None:
             return self
         scale = None if self.scale is None else take_rows(self.scale, self.rows)
@@ -83,7 +96,7 @@ class Weight:
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, as a view where the rows follow one another."""
+    """`tensor[rows]`, as a view if the rows are consecutive."""
     if (rows.diff() == 1).all():
         return tensor[int(rows[0]) : int(rows[-1]) + 1]
     return tensor.index_select(0, rows)

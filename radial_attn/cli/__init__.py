@@ -1,4 +1,4 @@
-"""The `radial-attn` command. It only parses and prints, and a subcommand imports torch only when it runs."""
+"""The `radial-attn` command. Subcommands import torch only when they run, so that `--help` is quick."""
 
 import io
 import sys
@@ -9,13 +9,13 @@ import typer
 
 from radial_attn import __version__
 from radial_attn.cli.bench import bench
+from radial_attn.cli.command import GroupedCommand
 from radial_attn.cli.compare import compare
 from radial_attn.cli.console import say, showing_progress
 from radial_attn.cli.doctor import doctor
 from radial_attn.cli.estimate import estimate
 from radial_attn.cli.fidelity import fidelity
 from radial_attn.cli.finetune import finetune
-from radial_attn.cli.flags import GroupedCommand
 from radial_attn.cli.generate import generate
 from radial_attn.cli.mask import mask
 from radial_attn.errors import RadialError
@@ -25,8 +25,8 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 _PROMPT = '--model wan2.1-1.3b --prompt "A fox trots through fresh snow"'
 _EXAMPLES: dict[Callable[..., None], str] = {
-    generate: f"{_PROMPT} --quality balanced -o fox.mp4",
-    compare: f"{_PROMPT} --quality balanced",
+    generate: f"--quality balanced {_PROMPT} -o fox.mp4",
+    compare: f"--quality balanced {_PROMPT}",
     estimate: "--model wan2.2-a14b --steps 4 --guidance 1",
     finetune: "clips --model wan2.1-1.3b --frames 161 --output long",
     mask: "--model hunyuan --query 400,240,40",
@@ -50,13 +50,13 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Fast sparse attention for video diffusion."""
+    """Fast sparse attention for video diffusion. Start with: radial-attn generate --quality balanced"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status. Only a bug ends in a traceback."""
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name in another script must not end a run
+    if isinstance(sys.stdout, io.TextIOWrapper):  # printing a non-ASCII file name must not raise
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with showing_progress():
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _cause(error: Exception) -> str | None:
     if hasattr(error, "format_message"):  # a usage error: its class comes from click or from typer's copy of click
         return " ".join(error.format_message().split())
-    if isinstance(error, RadialError):  # said at once, with no wait for the import of torch below
+    if isinstance(error, RadialError):  # handled here to avoid the slow import of torch below
         return " ".join(str(error).splitlines())
     from radial_attn.generation.failures import explain
 

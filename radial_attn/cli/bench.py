@@ -2,59 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
+from radial_attn.cli.command import Flags, flag, with_flags
 from radial_attn.cli.console import say, table
-from radial_attn.cli.flags import DENSITY, DEVICE, MASK, SIZE, Flags, chosen_rows, flag, with_flags
+from radial_attn.cli.flags import DENSITY, DEVICE, JSON_FILE, MASK, RUN, chosen_rows, pop_run_flags, preset_with
 from radial_attn.errors import InputError, positive_number, whole_number
-from radial_attn.families import Preset, named_preset
 from radial_attn.generation.options import Dtype
 from radial_attn.io.files import check_writable, write_json
 
 if TYPE_CHECKING:
-    import torch
-
     from radial_attn.benchmark.attention import Shape, ShapeResult
     from radial_attn.benchmark.denoising import ModelResult
 
 FORMAT_VERSION = 1
 _MAX_HEADS = 4096
 _GPU_SHAPES = ("hunyuan", "wan", "wan-480p", "wan-720p", "hunyuan-720p")
-_SHAPE_CHANGES: Flags = {
-    "heads": flag(int | None, "Replace the shape's number of heads."),
-    **MASK,
-    **DENSITY,
-    "pattern": flag(str | None, "Replace the shape's mask.", metavar="wan|hunyuan|adaptive"),
-}
-RUN: Flags = {
-    **SIZE,
-    "steps": flag(int | None, "The number of denoising steps."),
-    "guidance": flag(float | None, "The guidance scale. At 1, a step has no second forward."),
-}
 _FLAGS: dict[str, Flags] = {
     "One attention call": {
         "shape": flag(
-            list[str] | None,
-            f"A name such as {', '.join(_GPU_SHAPES)} or small, or FRAMESxTOKENS[+TEXT] such as 21x1560. "
-            "It may be repeated.",
+            list[str] | None, f"{', '.join(_GPU_SHAPES)}, small, or FRAMESxTOKENS[+TEXT] such as 21x1560. Repeatable."
         ),
-        **_SHAPE_CHANGES,
+        "heads": flag(int | None, "Override the shape's number of heads."),
+        **MASK,
+        "pattern": flag(str | None, "Override the shape's mask.", metavar="wan|hunyuan|adaptive"),
+        "density": DENSITY,
         "backward": flag(bool, "Time the forward and the backward pass together.", "--backward"),
-        "seconds": flag(float, "How long each contender runs on each shape."),
+        "seconds": flag(float, "How long to time each kernel on each shape."),
     },
     "A whole denoising run": {
         "model": flag(str | None, "Time denoising on this preset's full-size transformer, with random weights."),
         **RUN,
     },
     "Both": {
-        "only": flag(list[str] | None, "Time only this row of the table, and the baseline. It may be repeated."),
+        "only": flag(list[str] | None, "Time only this row of the table, and the baseline. Repeatable."),
         "dtype": DEVICE["dtype"],
-        "json_file": flag(Path | None, "Also write the results to this file.", "--json"),
+        "json_file": JSON_FILE,
     },
 }
 
@@ -65,17 +52,12 @@ def bench(
     backward: bool,
     seconds: float,
     model: str | None,
-    height: int | None,
-    width: int | None,
-    frames: int | None,
-    steps: int | None,
-    guidance: float | None,
     only: list[str] | None,
     dtype: Dtype | None,
     json_file: Path | None,
-    **changes: Any,
+    **flags: Any,
 ) -> None:
-    """Time attention against dense attention and peers, or with --model a whole denoising run."""
+    """Time the kernels against dense attention and other libraries, or with --model a whole denoising run."""
     import torch
 
     from radial_attn.backends.machine import default_device, default_dtype
@@ -88,7 +70,8 @@ def bench(
     device = default_device()
     precision = getattr(torch, dtype.value) if dtype else default_dtype(device)
     system = describe_system(device)
-    changes = {name: value for name, value in changes.items() if value is not None}
+    run = pop_run_flags(flags)
+    changes = {name: value for name, value in flags.items() if value is not None}
     heading = f"{system['device']}, torch {system['torch']}, Triton {system['triton']}, {precision}"
 
     results: list[dict[str, Any]] = []
@@ -104,12 +87,18 @@ def bench(
     if model is not None:
         if shape or changes or backward:
             raise InputError("--model times a preset as it is; leave out --shape, --backward and the mask's options")
-        run = _measure_model(sized_preset(model, (height, width, frames), steps, guidance), only, device, precision)
-        record(run, _model_table(run))
-        return
-    for name, value in {"a video's size": height or width or frames, "--steps": steps, "--guidance": guidance}.items():
-        if value is not None:
-            raise InputError(f"{name} goes with --model; for attention alone, use --shape")
+        from radial_attn.benchmark.denoising import VARIANTS, measure_model
+
+        preset, variants = preset_with(model, run), chosen_rows(only, VARIANTS)
+        if device.type != "cuda":
+            raise InputError(
+                "--model builds a full-size transformer, and torch sees no GPU; time --shape small instead"
+            )
+        timed = measure_model(preset, variants, device, precision, lambda variant: say(f"timing {variant}"))
+        return record(timed, _model_table(timed))
+    for name in run:
+        what = f"--{name}" if name in ("steps", "guidance") else "a video's size"
+        raise InputError(f"{what} goes with --model; for attention alone, use --shape")
     contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device)
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
@@ -134,33 +123,8 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
     shape = replace(shape, **changes)
     if whole_number("--heads", shape.heads) > _MAX_HEADS:
         raise InputError(f"--heads must be at most {_MAX_HEADS:,}, not {shape.heads:,}")
-    shape.blocks()  # refuses a bad one before any is timed
+    shape.blocks()  # raises for an invalid shape before any timing starts
     return shape
-
-
-def sized_preset(name: str, size: Sequence[int | None], steps: int | None, guidance: float | None) -> Preset:
-    """The preset, with the values of the flags in `RUN` in place of its own. `size` is height, width and frames."""
-    from radial_attn.layout.block_layout import check_tokens
-
-    preset, (height, width, frames) = named_preset(name), size
-    preset = replace(
-        preset, height=height or preset.height, width=width or preset.width, frames=frames or preset.frames
-    )
-    check_tokens(preset.grid().tokens)
-    return replace(
-        preset,
-        steps=preset.steps if steps is None else whole_number("--steps", steps),
-        guidance=preset.guidance if guidance is None else positive_number("--guidance", guidance),
-    )
-
-
-def _measure_model(preset: Preset, only: Sequence[str] | None, device: torch.device, dtype: torch.dtype) -> ModelResult:
-    from radial_attn.benchmark.denoising import VARIANTS, measure_model
-
-    variants = chosen_rows(only, VARIANTS)
-    if device.type != "cuda":
-        raise InputError("--model builds a full-size transformer, and torch sees no GPU; time --shape small instead")
-    return measure_model(preset, variants, device, dtype, lambda variant: say(f"timing {variant}"))
 
 
 def _shape_table(result: ShapeResult) -> str:

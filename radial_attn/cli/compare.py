@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from radial_attn import demo, generation
+from radial_attn.cli.command import flag, with_flags
 from radial_attn.cli.console import say
-from radial_attn.cli.flags import flag, with_flags
 from radial_attn.cli.generate import DEFAULTS, FLAGS, parsed
 from radial_attn.errors import InputError
 
@@ -22,12 +22,9 @@ _COMPARE_FLAGS = {
 }
 _COMPARING = {
     "also": flag(
-        list[str] | None,
-        'Another setting to score against the same dense video, as its flags in quotes: --also "--quality fast". '
-        "It may be repeated.",
-        metavar="FLAGS",
+        list[str] | None, 'Another setting to score, in quotes: --also "--quality fast". Repeatable.', metavar="FLAGS"
     ),
-    "floor": flag(bool, "Make a second dense video, to show what rounding alone changes.", "--floor/--no-floor"),
+    "floor": flag(bool, "Also score a second dense video, which differs only by rounding.", "--floor/--no-floor"),
 }
 
 
@@ -35,8 +32,8 @@ _COMPARING = {
 def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: Any) -> None:
     """Make one video with dense and with sparse attention, and measure the difference.
 
-    It writes them side by side, over their difference. Beside that file go NAME.json, with PSNR and SSIM by frame, and
-    NAME-recall.png.
+    The output shows the videos side by side, with their difference below. NAME.json holds each frame's PSNR and SSIM,
+    and NAME-recall.png shows how much attention weight each head kept.
     """
     result = generation.compare(prompt, also=[*map(_setting, also or ())], floor=floor, **parsed(flags))
     dense_seconds = result.denoising_seconds["dense"]
@@ -58,7 +55,7 @@ def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: An
 
 
 def _setting(text: str) -> dict[str, Any]:
-    """The keywords that one `--also` stands for."""
+    """Parse one `--also` into keywords of `apply`."""
 
     @with_flags(_COMPARE_FLAGS, {"backend": DEFAULTS["backend"]})
     def keywords(**flags: Any) -> dict[str, Any]:

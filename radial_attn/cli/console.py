@@ -1,4 +1,4 @@
-"""What the commands write on standard error."""
+"""The commands' progress messages and tables."""
 
 import logging
 import sys

@@ -6,10 +6,9 @@ from typing import Any
 
 import typer
 
-from radial_attn.cli.bench import RUN, sized_preset
+from radial_attn.cli.command import Flags, flag, with_flags
 from radial_attn.cli.console import say, table
-from radial_attn.cli.flags import DEVICE, Flags, flag, with_flags
-from radial_attn.cli.generate import DEFAULTS, FLAGS, parsed_steps
+from radial_attn.cli.flags import ATTENTION, DEVICE, JSON_FILE, QUALITY, RUN, parse_steps, pop_run_flags, preset_with
 from radial_attn.errors import InputError
 from radial_attn.generation.options import Dtype
 from radial_attn.io.files import check_writable, write_json
@@ -17,28 +16,21 @@ from radial_attn.io.files import check_writable, write_json
 FORMAT_VERSION = 1
 _SECONDS = 0.5  # for each part that is timed
 _FLAGS: dict[str, Flags] = {
-    "The run": {"model": flag(str | None, "The name of a preset."), **RUN},
-    "Attention": FLAGS["Attention"],
+    "Main options": {"quality": QUALITY, "model": flag(str | None, "The name of a preset."), **RUN},
+    "Attention": ATTENTION,
     "The machine": {
-        "fp8": flag(bool, "Count on fp8 linear layers too.", "--fp8-linears"),
-        "gpu": flag(bool, "Time the parts on this GPU, if there is one.", "--gpu/--no-gpu"),
-        "dense_backend": flag(
-            str | None, "The attention backend of diffusers that you use, such as sage or flash.", metavar="NAME"
-        ),
+        "fp8": flag(bool, "Include the speed-up of fp8 linear layers.", "--fp8-linears"),
+        "gpu": flag(bool, "Time one transformer block on this GPU, if there is one.", "--gpu/--no-gpu"),
+        "dense_backend": flag(str | None, "diffusers' backend for the dense baseline, such as sage.", metavar="NAME"),
         "dtype": DEVICE["dtype"],
-        "json_file": flag(Path | None, "Also write the results to this file.", "--json"),
+        "json_file": JSON_FILE,
     },
 }
 
 
-@with_flags(_FLAGS, {"pattern": DEFAULTS["pattern"], "backend": DEFAULTS["backend"], "gpu": True})
+@with_flags(_FLAGS, {"backend": "auto", "gpu": True})
 def estimate(
     model: str | None,
-    height: int | None,
-    width: int | None,
-    frames: int | None,
-    steps: int | None,
-    guidance: float | None,
     fp8: bool,
     gpu: bool,
     dense_backend: str | None,
@@ -46,9 +38,9 @@ def estimate(
     json_file: Path | None,
     **flags: Any,
 ) -> None:
-    """Say what a setting will gain on a model, with no weights.
+    """Predict the speed-up of a --quality level or other setting, without downloading weights.
 
-    With no --quality, --pattern or --density, it shows the radial preset and each level of quality.
+    Without --quality, --pattern or --density, it shows every quality level and the radial mask.
     """
     import torch
 
@@ -61,8 +53,8 @@ def estimate(
 
     if model is None:
         raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
-    preset = sized_preset(model, (height, width, frames), steps, guidance)
-    settings = _named_settings(parsed_steps(flags))
+    preset = preset_with(model, pop_run_flags(flags))
+    settings = _named_settings(parse_steps(flags))
     if json_file is not None:
         check_writable(json_file)
     work, device = Workload.of(preset), default_device()
@@ -75,7 +67,7 @@ def estimate(
         say("Timing one block and its attention")
     elif dense_backend or dtype:
         raise InputError(
-            "--dense-backend and --dtype count only where a block is timed, which takes a GPU and a Wan or "
+            "--dense-backend and --dtype apply only where a block is timed, which takes a GPU and a Wan or "
             "HunyuanVideo preset; leave them out"
         )
     with torch.no_grad():

@@ -1,106 +1,108 @@
-"""The flags that several commands share, each declared once, and the grouping of flags in `--help`.
+"""The flags that several commands share, and the parsing of their values.
 
-A flag's name is the keyword of the function that its command calls. Spellings with underscores are the older scripts'.
+Each key is the keyword of the function that the command calls. Spellings with underscores are those of the original
+Radial Attention scripts.
 """
 
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import wraps
-from itertools import groupby
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from textwrap import fill, indent
-from typing import Annotated, Any, get_args
+from typing import Any
 
-from typer import CallbackParam, Context, Option
-from typer.core import TyperCommand
+from radial_attn.cli.command import Flags, flag
+from radial_attn.errors import InputError, positive_number, whole_number
+from radial_attn.families import Preset, named_preset
+from radial_attn.generation.options import Dtype, flag_name
 
-from radial_attn.errors import InputError, resolve_size
-from radial_attn.families import PRESETS
-from radial_attn.generation.options import Dtype
+_STEPS = "COUNT|FRACTION"
 
-Flags = dict[str, Any]  # by name, the annotation from which typer makes the flag
-
-
-def flag(kind: Any, help: str, *spellings: str, **more: Any) -> Any:
-    return Annotated[kind, Option(*spellings, help=help, **more)]
-
-
-def _none_unless_given(ctx: Context, param: CallbackParam, value: Any) -> Any:
-    source = ctx.get_parameter_source(str(param.name))
-    return None if source is not None and source.name == "DEFAULT" else value
-
-
-def output_flag(help: str) -> Any:
-    """An `--output` whose default is only shown. The command gets None in its place, and then finds a free name."""
-    return flag(Path | None, help, "--output", "-o", callback=_none_unless_given)
-
-
-MODEL: Flags = {
-    "model": flag(
-        str | None,
-        "A folder, a Hugging Face id or a preset's name. By default a small built-in model runs.",
-        "--model",
-        "--model_id",
-    )
-}
+QUALITY = flag(
+    str | None,
+    "Start here. Runs adaptive sparse attention, with the density and warm-up chosen for your model and size. Other "
+    "attention flags override those choices.",
+    metavar="fast|balanced|best",
+)
+MODEL = flag(
+    str | None, "A folder, Hugging Face id or preset name. Default: a small built-in model.", "--model", "--model_id"
+)
+JSON_FILE = flag(Path | None, "Also write the results to this file.", "--json")
 SIZE: Flags = {
-    "size": flag(str | None, "The next three flags in one, such as 480x832x81.", metavar="HEIGHTxWIDTHxFRAMES"),
+    "size": flag(str | None, "Height, width and frames in one, such as 480x832x81.", metavar="HEIGHTxWIDTHxFRAMES"),
     "height": flag(int | None, "The height of the video in pixels."),
     "width": flag(int | None, "The width of the video in pixels."),
-    "frames": flag(int | None, "The number of frames of video.", "--frames", "--num_frames"),
+    "frames": flag(int | None, "The number of video frames.", "--frames", "--num_frames"),
 }
-QUALITY: Flags = {
-    "quality": flag(
-        str | None,
-        "Run adaptive attention, with a density and a warm-up that suit the run. Other flags override their part.",
-        metavar="fast|balanced|best",
-    )
+RUN: Flags = {
+    **SIZE,
+    "steps": flag(int | None, "The number of denoising steps."),
+    "guidance": flag(float | None, "The guidance scale. At 1, each step runs one forward pass instead of two."),
 }
 MASK: Flags = {
     "pattern": flag(
         str | None,
-        "The mask: radial is the model's own, adaptive follows the contents, and dense is none.",
+        "The kind of attention. radial is the model's fixed mask, and the default without --quality. adaptive chooses "
+        "blocks from Q and K in each call. dense skips nothing.",
         metavar="radial|adaptive|dense|wan|hunyuan",
-        callback=_none_unless_given,  # given, it overrides --quality
     ),
     "decay_factor": flag(
-        float | None,
-        "Scales the width of the band between frames. Smaller is sparser.",
-        "--decay-factor",
-        "--decay_factor",
+        float | None, "Scales the radial mask's band width. Smaller is sparser.", "--decay-factor", "--decay_factor"
     ),
-    "block_size": flag(int | None, "The tokens along a block's side, by default 128.", metavar="128|64"),
+    "block_size": flag(int | None, "The side of an attention block in tokens. Default: 128.", metavar="128|64"),
 }
-DENSITY: Flags = {
-    "density": flag(
-        float | None,
-        "The largest share of blocks to keep, in place of --decay-factor. For adaptive it is 0.15 by default.",
-    )
-}
+DENSITY = flag(
+    float | None, "The largest fraction of blocks to compute. It replaces --decay-factor. Default for adaptive: 0.15."
+)
 KERNELS: Flags = {
-    "dense_layers": flag(int | None, "The number of first layers that stay dense.", "--dense-layers", "--dense_layers"),
-    "backend": flag(
-        str, "The kernel, such as hopper, triton or int8. `radial-attn doctor` lists them.", metavar="NAME"
+    "dense_layers": flag(int | None, "How many of the first layers run dense.", "--dense-layers", "--dense_layers"),
+    "backend": flag(str, "The kernel, such as hopper, triton or int8. See `radial-attn doctor`.", metavar="NAME"),
+    "compile": flag(bool, "Use torch.compile on the transformer blocks. Worth it for long runs only.", "--compile"),
+}
+ATTENTION: Flags = {
+    **MASK,
+    "density": DENSITY,
+    "dense_steps": flag(
+        str | None, "How many of the first steps run dense.", "--dense-steps", "--dense_timesteps", metavar=_STEPS
     ),
-    "compile": flag(
-        bool, "Compile the transformer's blocks. This pays in a long run or a batch, not in four steps.", "--compile"
-    ),
+    "warmup_density": flag(float | None, "With adaptive attention, run the --dense-steps at this density instead."),
+    "dense_last_steps": flag(str | None, "How many of the last steps run dense.", metavar=_STEPS),
+    **KERNELS,
 }
 DEVICE: Flags = {
-    "device": flag(str | None, "The device, such as cuda:1 or cpu. By default it is a GPU if there is one."),
-    "dtype": flag(Dtype | None, "The precision, by default bfloat16 on a GPU and float32 on a CPU."),
-    "tile_vae": flag(
-        bool | None, "Run the VAE in tiles. By default it does where the model needs that.", "--tile-vae/--no-tile-vae"
-    ),
+    "device": flag(str | None, "The device, such as cuda:1 or cpu. Default: a GPU if there is one."),
+    "dtype": flag(Dtype | None, "The precision. Default: bfloat16 on a GPU and float32 on a CPU."),
+    "tile_vae": flag(bool | None, "Run the VAE in tiles. Default: set by the model.", "--tile-vae/--no-tile-vae"),
 }
 
 
-def parse_pixel(query: str) -> tuple[int, int, int]:
+def picture_flag(default: str) -> Any:
+    return flag(Path | None, f"A .png, .svg or .pdf file. Default: {default}, numbered if it exists.", "--output", "-o")
+
+
+def parse_pixel(query: str | None) -> tuple[int, int, int] | None:
+    if query is None:
+        return None
     try:
         x, y, frame = map(int, query.split(","))
     except ValueError:
         raise InputError(f"--query takes three whole numbers, X,Y,FRAME, such as 400,240,40, not {query!r}") from None
     return x, y, frame
+
+
+def parse_steps(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags with `--dense-steps` and `--dense-last-steps` as an int (a count) or a float (a fraction)."""
+    return flags | {name: _count_or_fraction(name, flags[name]) for name in ("dense_steps", "dense_last_steps")}
+
+
+def _count_or_fraction(name: str, text: str | None) -> int | float | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if text.isdigit():
+            return int(text)
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise InputError(f"{flag_name(name)} takes a count such as 12, or a fraction of the run such as 0.25, not {text!r}")
 
 
 def chosen_rows(only: Sequence[str] | None, known: Collection[str]) -> list[str]:
@@ -110,44 +112,17 @@ def chosen_rows(only: Sequence[str] | None, known: Collection[str]) -> list[str]
     return list(only or known)
 
 
-class GroupedCommand(TyperCommand):
-    """Shows a command's flags under the headings that `with_flags` gave them, and then its example."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        headings = getattr(inspect.unwrap(self.callback), "headings", {})  # type: ignore[arg-type]
-        shown = [(param.name, record) for param in self.get_params(ctx) if (record := param.get_help_record(ctx))]
-        for heading, records in groupby(shown, key=lambda entry: headings.get(entry[0], "Options")):
-            with formatter.section(heading):
-                formatter.write_dl([record for _, record in records])
-
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        if self.epilog:
-            formatter.write(f"\nExample:\n  {self.epilog}\n")
-        if any(param.name == "model" for param in self.params):
-            names = fill(", ".join(sorted(PRESETS)), 76, break_on_hyphens=False)
-            formatter.write(f"\nPresets:\n{indent(names, '  ')}\n")
+def pop_run_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the flags of `RUN`, and return those that were given."""
+    return {name: value for name in RUN if (value := flags.pop(name, None)) is not None}
 
 
-def with_flags(groups: Mapping[str, Flags], defaults: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """Give a function of `**flags` the signature from which typer reads them. Other defaults are None, or False.
+def preset_with(name: str, run: dict[str, Any]) -> Preset:
+    """The named preset, with its size, steps and guidance overridden by the result of `pop_run_flags`."""
+    from radial_attn.layout.block_layout import check_tokens
 
-    The function never gets `size`: that flag reaches it as `height`, `width` and `frames`.
-    """
-
-    def decorate(function: Any) -> Any:
-        command: Any = wraps(function)(lambda **flags: function(**resolve_size(flags)))
-        kinds = {name: kind for flags in groups.values() for name, kind in flags.items()}
-        unset = {name: False if get_args(kind)[0] is bool else None for name, kind in kinds.items()}
-        command.__annotations__ = kinds
-        command.__signature__ = inspect.Signature(
-            [
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name, unset[name]), annotation=kind
-                )
-                for name, kind in kinds.items()
-            ]
-        )
-        function.headings = {name: heading for heading, flags in groups.items() for name in flags}
-        return command
-
-    return decorate
+    preset = replace(named_preset(name), **run)
+    check_tokens(preset.grid().tokens)
+    whole_number("--steps", preset.steps)
+    positive_number("--guidance", preset.guidance)
+    return preset

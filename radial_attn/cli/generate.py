@@ -1,139 +1,103 @@
 """`radial-attn generate`, and the flags that `compare` shares with it."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from radial_attn import demo, generation
-from radial_attn.cli.flags import (
-    DENSITY,
-    DEVICE,
-    KERNELS,
-    MASK,
-    MODEL,
-    QUALITY,
-    SIZE,
-    Flags,
-    flag,
-    parse_pixel,
-    with_flags,
-)
+from radial_attn.cli.command import Flags, flag, with_flags
+from radial_attn.cli.flags import ATTENTION, DEVICE, MODEL, QUALITY, SIZE, parse_pixel, parse_steps
 from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.options import Dtype, Offload, Options, Scheduler
 
-_STEPS = "COUNT|FRACTION"
+_COMPONENTS = {
+    "transformer": "A .safetensors or .gguf file that replaces the transformer: a path or hf://OWNER/REPOSITORY/FILE.",
+    "transformer_2": "Like --transformer, for Wan 2.2's low-noise expert.",
+    "text_encoder": "Like --transformer, for the text encoder. ComfyUI's files work.",
+    "text_encoder_2": "Like --text-encoder, for HunyuanVideo's CLIP.",
+    "image_encoder": "Like --text-encoder, for an image-to-video model's CLIP (ComfyUI's clip_vision).",
+    "vae": "A .safetensors file that replaces the VAE. ComfyUI's files work.",
+}
 FLAGS: dict[str, Flags] = {
-    "Model and prompt": {
-        **MODEL,
-        "transformer": flag(
-            str | None,
-            "A .safetensors or .gguf file, in 16 bits or quantised, to run in place of the model's transformer. "
-            "hf://OWNER/REPOSITORY/FILE is one on Hugging Face.",
-            metavar="FILE",
-        ),
-        "transformer_2": flag(str | None, "Like --transformer, for Wan 2.2's low-noise expert.", metavar="FILE"),
-        "text_encoder": flag(
-            str | None,
-            "A .safetensors or .gguf file, as ComfyUI keeps it, to run in place of the model's text encoder.",
-            metavar="FILE",
-        ),
-        "text_encoder_2": flag(str | None, "Like --text-encoder, for HunyuanVideo's CLIP.", metavar="FILE"),
-        "image_encoder": flag(
-            str | None, "Like --text-encoder, for an image-to-video model's CLIP, from clip_vision.", metavar="FILE"
-        ),
-        "vae": flag(
-            str | None, "A .safetensors file, as ComfyUI keeps it, to run in place of the model's VAE.", metavar="FILE"
-        ),
-        "prompt": flag(str | None, "What the video shows."),
+    "Main options": {
+        "quality": QUALITY,
+        "model": MODEL,
+        "prompt": flag(str | None, "What the video should show."),
         "prompt_file": flag(Path | None, "Make one video for each line of this file."),
-        "negative_prompt": flag(str | None, "What the video avoids.", "--negative-prompt", "--negative_prompt"),
+        "negative_prompt": flag(str | None, "What the video should avoid.", "--negative-prompt", "--negative_prompt"),
         "output": flag(
             Path | None,
-            "The video's file, by default output.mp4 or compare.mp4, with a number if that is taken. "
-            "For --prompt-file it is a folder, by default videos.",
+            "The video file. Default: output.mp4 or compare.mp4, numbered if that exists. With --prompt-file it is a "
+            "folder, by default videos.",
             "--output",
             "-o",
             "--output_file",
         ),
     },
-    "Starting from a picture or a video": {
-        "image": flag(Path | None, "The first frame, or for VACE a reference picture."),
+    "Starting from an image or a video": {
+        "image": flag(Path | None, "The first frame, or for VACE a reference image."),
         "last_image": flag(Path | None, "The last frame."),
         "video": flag(Path | None, "The video to restyle, or for VACE the control video."),
-        "strength": flag(float | None, "How much of --video to redraw, up to 1. By default it is 0.8."),
+        "strength": flag(float | None, "The denoising strength for --video, up to 1. Default: 0.8."),
     },
     "Size and sampling": {
         **SIZE,
-        "fps": flag(float | None, "The frames a second in the file."),
+        "fps": flag(float | None, "The frame rate of the output file."),
         "steps": flag(int | None, "The number of denoising steps.", "--steps", "--num_inference_steps"),
         "seed": flag(int, "The seed of the noise."),
         "guidance": flag(float | None, "The guidance scale. 1 turns guidance off.", "--guidance", "--guidance_scale"),
         "guidance_2": flag(
             float | None, "The guidance scale of Wan 2.2's second expert.", "--guidance-2", "--guidance_scale_2"
         ),
-        "true_cfg": flag(float | None, "Above 1, HunyuanVideo heeds --negative-prompt."),
-        "flow_shift": flag(float | None, "The scheduler's shift.", "--flow-shift", "--flow_shift"),
-        "scheduler": flag(Scheduler | None, "A scheduler in place of the model's own, for Wan and HunyuanVideo."),
+        "true_cfg": flag(float | None, "HunyuanVideo's true CFG scale. --negative-prompt needs it above 1."),
+        "flow_shift": flag(float | None, "The scheduler's timestep shift.", "--flow-shift", "--flow_shift"),
+        "scheduler": flag(Scheduler | None, "Replace the model's scheduler. For Wan and HunyuanVideo only."),
+    },
+    "Components from single files": {
+        name: flag(str | None, text, metavar="FILE") for name, text in _COMPONENTS.items()
     },
     "LoRAs": {
         "lora": flag(
             list[str] | None,
-            "A .safetensors file, a folder or a Hugging Face id. Repeat it to use several LoRAs at once.",
+            "A .safetensors file, folder or Hugging Face id. Repeatable.",
             "--lora",
             "--lora_checkpoint_dir",
         ),
         "lora_name": flag(
-            list[str] | None,
-            "The file to take from that folder or repository.",
-            "--lora-name",
-            "--lora_checkpoint_name",
+            list[str] | None, "The file within that folder or repository.", "--lora-name", "--lora_checkpoint_name"
         ),
         "lora_scale": flag(list[float], "The strength of every LoRA. Repeat it to give each --lora its own, in order."),
         "lora_2": flag(list[str] | None, "Like --lora, for Wan 2.2's second, low-noise expert."),
         "lora_2_name": flag(list[str] | None, "Like --lora-name, for --lora-2."),
-        "lora_2_scale": flag(list[float] | None, "Like --lora-scale, for --lora-2. By default the two are the same."),
+        "lora_2_scale": flag(list[float] | None, "Like --lora-scale, for --lora-2. Default: --lora-scale."),
     },
-    "Attention": {
-        **QUALITY,
-        **MASK,
-        **DENSITY,
-        "dense_steps": flag(
-            str | None, "The first steps that stay dense.", "--dense-steps", "--dense_timesteps", metavar=_STEPS
-        ),
-        "warmup_density": flag(float | None, "With --pattern adaptive, run those first steps at this density."),
-        "dense_last_steps": flag(str | None, "The last steps that stay dense.", metavar=_STEPS),
-        **KERNELS,
-    },
+    "Attention": ATTENTION,
     "Speed outside attention": {
-        "fp8_linears": flag(
-            bool, "Run the blocks' linear layers in fp8, on sm89 or later. It changes the video.", "--fp8-linears"
-        ),
+        "fp8_linears": flag(bool, "Run linear layers in fp8, on sm89 or later. It changes the video.", "--fp8-linears"),
         "step_cache": flag(
             float | None,
-            "Skip the other blocks when the first one's output has moved by less than this share, such as 0.05.",
+            "First-block caching: skip the later blocks when the first block's output changes by less than this "
+            "fraction between steps, such as 0.05.",
             metavar="THRESHOLD",
         ),
         "vae_dtype": flag(Dtype | None, "The VAE's precision. Wan's is float32 by default; bfloat16 decodes faster."),
     },
-    "Fidelity": {
-        "far_field": flag(bool, "Let the skipped blocks take part, through pools of similar keys.", "--far-field"),
-        "measure": flag(
-            bool, "Report each layer's error, and the share of attention that each head keeps.", "--measure"
-        ),
-        "min_recall": flag(float | None, "Give each head the sparsest mask that keeps this share of its attention."),
-        "calibration": flag(Path | None, "Follow this file for --min-recall, in place of measuring."),
+    "Measuring and reducing error": {
+        "far_field": flag(bool, "Approximate the radial mask's skipped keys with pooled summaries.", "--far-field"),
+        "measure": flag(bool, "Report each layer's error and each head's recall (attention weight kept).", "--measure"),
+        "min_recall": flag(float | None, "Give each head the sparsest radial mask with at least this recall."),
+        "calibration": flag(Path | None, "Read the recalls for --min-recall from this file instead of measuring them."),
         "save_calibration": flag(Path | None, "Save what --min-recall measures to this file."),
         "query": flag(
             str | None,
-            "With --pattern adaptive, draw what this pixel attends to exactly, as NAME-query.png beside the video.",
+            "Draw the tokens that adaptive attention keeps for this pixel, in NAME-query.png.",
             metavar="X,Y,FRAME",
         ),
     },
     "Device and memory": {
         **DEVICE,
-        "offload": flag(Offload, "Keep weights in main memory. Each choice saves more GPU memory than the last."),
+        "offload": flag(Offload, "Offload weights to the CPU. Each choice saves more GPU memory than the last."),
         "ring_degree": flag(int | None, "Under torchrun, cut the video into this many segments for ring attention."),
         "use_sage_attention": flag(bool, "", "--use_sage_attention", hidden=True),
         "use_model_offload": flag(bool, "", "--use_model_offload", hidden=True),
@@ -141,23 +105,19 @@ FLAGS: dict[str, Flags] = {
         "ulysses_degree": flag(int | None, "", "--ulysses_degree", hidden=True),
     },
 }
-DEFAULTS = {
-    **{name: getattr(Options, name) for name in ("seed", "lora_scale", "offload")},
-    "pattern": "radial",
-    "backend": "auto",
-}
+DEFAULTS = {"seed": Options.seed, "lora_scale": Options.lora_scale, "offload": Options.offload, "backend": "auto"}
 
 
 @with_flags(FLAGS, DEFAULTS)
 def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None:
-    """Make a video with radial attention.
+    """Make a video with sparse attention. Start with --quality.
 
     Sizes and settings that are not given come from the model's preset.
     """
     from radial_attn.generation.ranks import Ranks
 
     ranks = Ranks.from_environment()
-    _check_older_parallel_flags(flags.pop("use_sequence_parallel"), flags.pop("ulysses_degree"), ranks.count)
+    _check_upstream_parallel_flags(flags.pop("use_sequence_parallel"), flags.pop("ulysses_degree"), ranks.count)
     options, batch = parsed(flags), None
     if prompt_file is None:
         if video := generation.generate(prompt, **options):
@@ -165,7 +125,7 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
     elif prompt is None:
         batch = generation.generate_batch(prompt_file, _print_video, **options)
     else:
-        raise InputError("--prompt and --prompt-file each say what to make; give one of them")
+        raise InputError("--prompt and --prompt-file cannot be used together; give one of them")
     if not ranks.leads:
         return
     if batch is not None:
@@ -192,7 +152,7 @@ def _print_video(video: "generation.GeneratedVideo") -> None:
 
 
 def parsed(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags as keywords of `generate`, with the older scripts' ones translated."""
+    """Turn the flags into keywords of `generate`, translating those of the original Radial Attention scripts."""
     options = dict(flags)
     if options.pop("use_sage_attention"):
         if options["backend"] not in ("auto", "sage"):
@@ -200,29 +160,10 @@ def parsed(flags: dict[str, Any]) -> dict[str, Any]:
         options |= {"backend": "sage", "quantize_dense": True}
     if options.pop("use_model_offload") and options["offload"] is Offload.none:
         options["offload"] = Offload.model
-    if options.get("query") is not None:
-        options["query"] = parse_pixel(options["query"])
-    return parsed_steps(options)
+    return parse_steps(options | {"query": parse_pixel(options.get("query"))})
 
 
-def parsed_steps(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags, with a number for each one that takes a count or a fraction of the steps."""
-    names = "dense_steps", "dense_last_steps"
-    return flags | {name: _count_or_fraction(f"--{name.replace('_', '-')}", flags[name]) for name in names}
-
-
-def _count_or_fraction(name: str, text: str | None) -> int | float | None:
-    if text is None:
-        return None
-    with suppress(ValueError):
-        if text.isdigit():
-            return int(text)
-        if 0 <= float(text) <= 1:
-            return float(text)
-    raise InputError(f"{name} takes a count such as 12, or a fraction of the run such as 0.25, not {text!r}")
-
-
-def _check_older_parallel_flags(is_parallel: bool, degree: int | None, processes: int) -> None:
+def _check_upstream_parallel_flags(is_parallel: bool, degree: int | None, processes: int) -> None:
     if degree not in (None, processes):
         raise InputError(
             f"--ulysses_degree is {degree} and the number of processes is {processes}; "

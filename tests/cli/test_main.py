@@ -31,6 +31,11 @@ def test_help_groups_the_flags_and_gives_an_example_and_the_presets(cli, command
     assert {"wan2.1-1.3b", "hunyuan"} <= set(re.findall(r"[\w.-]+", text.partition("Presets:")[2])) <= set(PRESETS)
 
 
+@pytest.mark.parametrize("command", ["generate", "compare", "estimate"])
+def test_help_leads_with_quality(cli, command):
+    assert re.search(r"^\w.*:\n  (--\S+)", cli(command, "--help").out, re.MULTILINE)[1] == "--quality"
+
+
 def test_version(cli):
     assert cli("--version").out == f"radial-attn {radial_attn.__version__}\n"
 

@@ -114,7 +114,7 @@ def _fix(checkpoint: Checkpoint, name: str) -> str:
 
 
 def _naming(checkpoint: Checkpoint, name: str) -> AbstractContextManager[None]:
-    return naming_file(f"the {name} of {checkpoint.source!r} cannot be used")
+    return naming_file(f"cannot load the model: the {name} of {checkpoint.source!r} cannot be used")
 
 
 def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:

@@ -1,8 +1,9 @@
 """Radial Attention: O(n log n) sparse attention for video diffusion (Li et al., arXiv 2506.19852)."""
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from radial_attn import imports
+from radial_attn import old_pickles
 from radial_attn.errors import BackendError, InputError, RadialError
 
 if TYPE_CHECKING:
@@ -53,8 +54,17 @@ _HOMES = {
     "runtime": ("Runtime",),
     "training": ("finetune",),
 }
-__getattr__ = imports.lazy_names(__name__, {name: f"{home}.{name}" for home, names in _HOMES.items() for name in names})
-imports.install()
+
+old_pickles.register_modules()
+
+
+def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that `radial-attn --help` does not wait for torch."""
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)  # later uses skip this function
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

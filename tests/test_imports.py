@@ -1,8 +1,9 @@
-"""The package imports torch late, and programs of earlier releases must not notice."""
+"""The package imports each public name, and torch, on first use."""
 
 import runpy
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ import torch
 import radial_attn
 
 
-@pytest.mark.parametrize(
-    "imports",
-    ["import radial_attn, torch", "import torch, radial_attn", "from radial_attn import BlockLayout; import torch"],
-)
-def test_importing_the_package_registers_the_operators(imports):
-    code = f"{imports}; ops = torch.ops.radial_attn; ops.sparse_attention, ops.refined_attention, ops.sampled_recall"
+def test_a_public_name_loads_on_first_use_and_is_then_cached():
+    code = """
+import sys, radial_attn
+assert "torch" not in sys.modules and "sparse_attention" not in vars(radial_attn)
+assert radial_attn.sparse_attention is vars(radial_attn)["sparse_attention"]
+sys.modules["torch"].ops.radial_attn.sparse_attention
+"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -26,9 +28,12 @@ def test_a_torch_that_is_too_old_is_named(monkeypatch):
         runpy.run_module("radial_attn.ops.__init__")
 
 
-def test_an_unknown_name_is_an_attribute_error():
+@pytest.mark.parametrize("package", ["", ".adapters", ".generation", ".training"])
+def test_an_unknown_name_is_an_attribute_error(package):
+    module = import_module(f"radial_attn{package}")
+    assert all(hasattr(module, name) for name in module.__all__)
     with pytest.raises(AttributeError, match="no attribute 'aply'"):
-        radial_attn.aply  # noqa: B018
+        module.aply  # noqa: B018
 
 
 def test_the_lazy_names_are_listed():

@@ -1,18 +1,20 @@
-"""Adapters find the step, the layer and the grid in a host, and hand its attention calls to a `Runtime`."""
+"""Adapters connect a host, such as diffusers or ComfyUI, to a `Runtime`.
 
-from typing import TYPE_CHECKING
+An adapter finds the denoising step, the layer and the token grid of each attention call, and passes the call on.
+"""
 
-from radial_attn import imports
-from radial_attn.families import Family
-from radial_attn.grid import TokenGrid
-from radial_attn.runtime import RecallMap, Report
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from radial_attn.adapters.diffusers.api import Handle, apply, parallelize
 
-__all__ = ["Family", "Handle", "RecallMap", "Report", "TokenGrid", "apply", "parallelize"]
+__all__ = ["Handle", "apply", "parallelize"]
 
-# These load on first use, so that one host's adapter needs no other host's libraries.
-__getattr__ = imports.lazy_names(
-    __name__, {name: f"adapters.diffusers.api.{name}" for name in ("Handle", "apply", "parallelize")}
-)
+
+def __getattr__(name: str) -> Any:
+    """Import the diffusers adapter on first use, so that other hosts never load it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from radial_attn.adapters.diffusers import api
+
+    return getattr(api, name)

@@ -1,22 +1,17 @@
 """Making and comparing videos from a checkpoint, as the commands `generate` and `compare` do."""
 
-from typing import TYPE_CHECKING
-
-from radial_attn.imports import lazy_names
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from radial_attn.generation.api import BatchResult, GeneratedVideo, generate, generate_batch
     from radial_attn.generation.comparison import Comparison, compare
 
 __all__ = ["BatchResult", "Comparison", "GeneratedVideo", "compare", "generate", "generate_batch"]
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "BatchResult": "generation.api.BatchResult",
-        "GeneratedVideo": "generation.api.GeneratedVideo",
-        "generate": "generation.api.generate",
-        "generate_batch": "generation.api.generate_batch",
-        "Comparison": "generation.comparison.Comparison",
-        "compare": "generation.comparison.compare",
-    },
-)
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line can read `options.py` without loading torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".comparison" if name in ("Comparison", "compare") else ".api", __name__), name)

@@ -1,13 +1,16 @@
 """Training a LoRA for longer video, as the command `finetune` does."""
 
-from typing import TYPE_CHECKING
-
-from radial_attn.imports import lazy_names
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from radial_attn.training.api import TrainingResult, finetune
 
 __all__ = ["TrainingResult", "finetune"]
-__getattr__ = lazy_names(
-    __name__, {"TrainingResult": "training.api.TrainingResult", "finetune": "training.api.finetune"}
-)
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line can read `options.py` without loading torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".api", __name__), name)

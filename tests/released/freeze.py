@@ -4,7 +4,6 @@
 made again: a new format gets files of its own.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -89,18 +88,9 @@ def freeze_patched_models():
         torch.save({"model": model, "output": output[:, :2, ::4].clone()}, f"patched_{name}_v1.pt")
 
 
-def freeze_surface():
-    record = {"signatures": surface.signatures(), "flags": surface.flags(), "operators": surface.operators()}
-    lines = [
-        f'"{part}": {{\n' + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()) + "\n}"
-        for part, entries in record.items()
-    ]
-    Path("surface_v1.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     freeze_run()
     freeze_videos()
     freeze_patched_models()
-    freeze_surface()
+    surface.save("surface_v1.json", surface.signatures())

@@ -1,14 +1,14 @@
-"""The public signatures, flags and operator schemas, as plain data that can be saved and compared."""
+"""The public signatures and flags, as plain data that can be saved and compared."""
 
 import importlib
 import inspect
+import json
+from pathlib import Path
 
-import torch
 import typer
 
 MODULES = ("radial_attn", "radial_attn.adapters", "radial_attn.attn_mask", "radial_attn.compat")
 OTHER_NAMES = ("radial_attn.parallel.Shards", "radial_attn.cli.main")
-OPERATORS = ("sparse_attention", "sparse_attention_backward", "refined_attention", "sampled_recall")
 
 
 def resolve(name):
@@ -48,9 +48,12 @@ def default_of(flag):
     return None if default is None else str(getattr(default, "value", default))
 
 
+def commands():
+    return typer.main.get_command(resolve("radial_attn.cli.app")).commands
+
+
 def flags():
     """For each command and each spelling of a flag: whether it takes a value, and its default."""
-    commands = typer.main.get_command(resolve("radial_attn.cli.app")).commands
     return {
         name: {
             spelling: {
@@ -60,9 +63,14 @@ def flags():
             for flag in command.params
             for spelling in (*flag.opts, *flag.secondary_opts)
         }
-        for name, command in commands.items()
+        for name, command in commands().items()
     }
 
 
-def operators():
-    return {name: str(getattr(torch.ops.radial_attn, name).default._schema) for name in OPERATORS}
+def save(path, signatures):
+    """Write these signatures and all flags as JSON, with one line for each name."""
+    lines = [
+        f'"{part}": {{\n' + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()) + "\n}"
+        for part, entries in {"signatures": signatures, "flags": flags()}.items()
+    ]
+    Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,4 +1,4 @@
-"""Watching a pipeline's denoising loops, by standing in for a method that each of them calls."""
+"""Watching a pipeline's denoising loops, by wrapping a method that each of them calls."""
 
 import copy
 from collections.abc import Collection, Sized
@@ -17,27 +17,25 @@ _BAR, _CHUNK = "progress_bar", "loop_step"
 
 
 class ProgressWatcher:
-    """Stands in for a `method` of one pipeline, or of one `block` of a modular pipeline.
+    """Replaces the `method` of one pipeline, or of one `block` of a modular pipeline, and calls the original.
 
-    That method is `progress_bar`, or `loop_step` for a loop that has no bar and denoises a chunk in each turn.
+    That method is `progress_bar`, or `loop_step` for a loop that has no bar and denoises one chunk per iteration.
 
     Attributes:
-        installer: Patches the transformers that the pipeline is given later. None once its handle is removed.
+        installer: Patches any transformer that is attached to the pipeline later. None after `Handle.remove`.
     """
 
     installer: Installer | None = None
-    block: Any = None
-    method = _BAR
 
     def __init__(self, pipe: Any, owner: Any) -> None:
         self.pipe, self.block = pipe, None if owner is pipe else owner
         self.method = _CHUNK if is_chunk_loop(owner) else _BAR
         self.previous = vars(owner).get(self.method)
-        if isinstance(self.previous, ProgressWatcher):  # a shallow copy of a pipeline comes with the original's
+        if isinstance(self.previous, ProgressWatcher):  # a shallow copy of a pipeline has the original's watcher
             self.previous = self.previous.previous
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """`pipe.blocks` copies the blocks alone. Those copies get their own method back, and none of the weights."""
+        """`pipe.blocks` deep-copies the blocks. Give such a copy the original method, so that no weights are copied."""
         if self.block is not None and id(self.pipe) not in memo:
             return copy.deepcopy(self._stock_method(), memo)
         clone = memo[id(self)] = copy.copy(self)
@@ -63,7 +61,7 @@ class ProgressWatcher:
 
     @classmethod
     def uninstall(cls, pipe: Any, removed: Collection[PipelineRuntime]) -> None:
-        """Give the methods back, unless a transformer still has a patch, which must be told whose forward it runs."""
+        """Restore the methods, unless a transformer still has a patch, which needs to know which pipeline calls it."""
         is_needed = any(map(patch_of, transformers_of(pipe)))
         for watcher in cls.all_of(pipe):
             if watcher.installer is not None and watcher.installer.runtime in removed:
@@ -78,7 +76,7 @@ class ProgressWatcher:
         return self.previous or getattr(type(self.owner), self.method).__get__(self.owner)
 
     def patches(self) -> dict[Any, Patch]:
-        """By transformer, the patches that serve the pipeline now, after any new transformer has been patched."""
+        """The pipeline's patch for each of its transformers. A newly attached transformer is patched first."""
         found = {}
         with PATCHING:
             for name, model in experts_of(self.pipe).items():
@@ -104,11 +102,11 @@ class ProgressWatcher:
 
 
 def patch_for(pipe: Any, transformer: Any) -> Patch | None:
-    """The patch that serves a pipeline on one of its transformers: its own, or else one on the bare transformer."""
+    """The patch that was applied through this pipeline, or else one that was applied to the transformer directly."""
     patches = patches_of(transformer)
     if own := next((patch for patch in patches if pipe in patch.pipes), None):
         return own
-    # A copy of a patch has no pipelines, so the copy of a pipeline knows its own by the runtime.
+    # A copied or unpickled patch has an empty `pipes`, so match it to its pipeline by their shared runtime.
     runtimes = [watcher.installer.runtime for watcher in ProgressWatcher.all_of(pipe) if watcher.installer]
     candidates = [*(patch for patch in patches if patch.runtime in runtimes), *(p for p in patches if p.is_bare)]
     if not candidates:

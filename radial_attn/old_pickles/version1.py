@@ -1,20 +1,21 @@
-"""Opening version 1 pickles of patched models. `radial_attn/imports.py` leads their names here."""
+"""Stand-ins for the classes in version 1 pickles. Each one converts its state and becomes the present class."""
 
 from typing import Any
 
 from radial_attn.adapters.diffusers.patch import Patch
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
+from radial_attn.adapters.diffusers.progress import ProgressWatcher
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES
 from radial_attn.grid import TokenGrid
 
 
 class Discarded:
-    """Stands for what such a pickle holds of its last forward. All of that is made again."""
+    """Receives cached state, such as layouts and routes, which the next forward builds again."""
 
 
 def built_in_grid(config: Any, inputs: Any) -> TokenGrid:
-    """Marks the record of a built-in family, which `Patch1` swaps for this release's."""
+    """Marks a pickled `Family` as a built-in one, which `Patch1` replaces with the present definition."""
     raise InputError("this Family is a copy of a built-in one from an earlier release; call radial_attn.apply again")
 
 
@@ -22,6 +23,12 @@ class Run1(PipelineRuntime):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = PipelineRuntime  # type: ignore[assignment]
         self.__setstate__({**state, "version": 1, "model": state["report"].model, "settings": vars(state["settings"])})
+
+
+class Watcher1(ProgressWatcher):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = ProgressWatcher  # type: ignore[assignment]
+        vars(self).update(state, block=None, method="progress_bar")
 
 
 class Patch1(Patch):
@@ -32,6 +39,8 @@ class Patch1(Patch):
         for site in state["sites"]:
             vars(site.layer).clear()
             site.layer.__init__()
+        if state["sharding"] is not None:
+            state["sharding"].ring_degree = 1
         del state["_planned"]
         sites = [vars(site) for site in state["sites"]]
         self.__class__ = Patch  # type: ignore[assignment]

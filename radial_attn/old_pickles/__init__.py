@@ -26,7 +26,7 @@ MOVED = {
     "adapters.patch": {"Patch": f"{_VERSION_1}:Patch1", "_Site": _DISCARDED, "_Forward": _DISCARDED},
     "adapters.plan": {"Plan": _DISCARDED},
     "adapters.processor": {"_blank": f"{_ADAPTER}.processor:_blank"},
-    "adapters.progress": {"Watcher": f"{_VERSION_1}:Watcher1"},
+    "adapters.progress": {"Watcher": f"{_ADAPTER}.progress:ProgressWatcher"},
     "adapters.recall_map": {"RecallMap": "runtime:RecallMap"},
     "adapters.report": {"Report": "runtime:Report"},
     "adapters.route": {"Layer": f"{_ADAPTER}.redirect:Layer", "Route": _DISCARDED, "Probe": _DISCARDED},

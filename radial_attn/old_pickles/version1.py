@@ -4,7 +4,6 @@ from typing import Any
 
 from radial_attn.adapters.diffusers.patch import Patch
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.progress import ProgressWatcher
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES
 from radial_attn.grid import TokenGrid
@@ -23,12 +22,6 @@ class Run1(PipelineRuntime):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = PipelineRuntime  # type: ignore[assignment]
         self.__setstate__({**state, "version": 1, "model": state["report"].model, "settings": vars(state["settings"])})
-
-
-class Watcher1(ProgressWatcher):
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = ProgressWatcher  # type: ignore[assignment]
-        vars(self).update(state, block=None, method="progress_bar")
 
 
 class Patch1(Patch):

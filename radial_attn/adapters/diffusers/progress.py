@@ -25,7 +25,10 @@ class ProgressWatcher:
         installer: Patches any transformer that is attached to the pipeline later. None after `Handle.remove`.
     """
 
+    # Pickles from earlier releases lack some of these attributes, and rely on the defaults.
     installer: Installer | None = None
+    block: Any = None
+    method = _BAR
 
     def __init__(self, pipe: Any, owner: Any) -> None:
         self.pipe, self.block = pipe, None if owner is pipe else owner

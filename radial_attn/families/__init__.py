@@ -1,4 +1,4 @@
-"""The built-in families and their presets. Each module of this folder offers its own as a tuple named `FAMILIES`."""
+"""The built-in model families and presets. Each module in this folder declares its own in a tuple, `FAMILIES`."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -27,7 +27,7 @@ def named_preset(name: str) -> Preset:
 
 
 def built_in_family(transformer: object) -> Family | None:
-    """The family of the class that a transformer is, or derives from. A class that cannot be served is refused."""
+    """The family of a transformer's class or of a base class, or None. It raises for a class in `REFUSALS`."""
     for name in (base.__name__ for base in type(transformer).__mro__):
         if name in FAMILIES:
             return FAMILIES[name]

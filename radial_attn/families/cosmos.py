@@ -9,7 +9,7 @@ from radial_attn.grid import TokenGrid
 
 
 def _grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """`condition_mask` marks the first latent frames, which are the picture or the clip to go on from."""
+    """`condition_mask` marks the first latent frames, which hold the conditioning image or clip."""
     grid, given = patch_grid(config, inputs), inputs["condition_mask"]
     if given is None:
         return grid

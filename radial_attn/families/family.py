@@ -1,4 +1,4 @@
-"""`Family`: all that is particular to one kind of transformer. Families import no torch, so they list quickly."""
+"""`Family`: everything specific to one transformer architecture. It imports no torch, so `--help` stays fast."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ class Loading:
     Attributes:
         float32: The components that stay in float32, whatever the dtype.
         tile_vae: Whether the VAE must be tiled, because no GPU holds the whole clip at the default size.
-        min_steps: The fewest steps that its schedule can make.
-        pipeline: From the checkpoint's index and the input (`"text"`, `"image"` or `"video"`), the pipeline class that
-            serves it if that is not the one which the index names.
-        last_image: From the transformer's config and the index, whether the checkpoint takes a last frame if its
-            pipeline does: `"needed"`, `"optional"` or None.
-        after_loading: Corrects a pipeline that has been loaded for a preset.
+        min_steps: The smallest number of denoising steps that its scheduler supports.
+        pipeline: Takes the checkpoint's `model_index.json` and the kind of input (`"text"`, `"image"` or `"video"`).
+            Returns the name of the pipeline class to load, or None for the one that the index names.
+        last_image: Takes the transformer's config and the index. Returns whether a last frame is `"needed"`,
+            `"optional"` or unsupported (None). It applies only if the pipeline accepts a last frame.
+        after_loading: Takes the loaded pipeline and its preset, and corrects the pipeline in place.
     """
 
     float32: tuple[str, ...] = ()
@@ -64,9 +64,9 @@ class Training:
 
     Attributes:
         pipeline: The class of the pipeline whose checkpoints can be trained.
-        layers: A pattern for the names of the attention projections, which get the LoRA.
-        conditions: From a pipeline, a caption and a device, the transformer's keywords beside latents and timestep.
-        normalize: From a VAE's config and its latents, those that the transformer sees.
+        layers: A regular expression for the names of the attention projections that get the LoRA.
+        conditions: Takes a pipeline, a caption and a device. Returns the transformer's conditioning arguments.
+        normalize: Takes the VAE's config and its latents. Returns the latents scaled as the transformer expects.
     """
 
     pipeline: str
@@ -80,9 +80,9 @@ class Benchmark:
     """How `bench --model` runs a family's transformer on random inputs.
 
     Attributes:
-        forwards_per_step: Two if guidance runs the prompt and the negative prompt apart.
-        conditions: From a preset, the model's config and a function that makes a batch of one item of noise in a given
-            shape, the transformer's keywords beside latents and timestep.
+        forwards_per_step: Two if classifier-free guidance runs the prompt and the negative prompt separately.
+        conditions: Takes a preset, the model's config and `noise(*shape)`, which makes a random batch of one. Returns
+            the transformer's conditioning arguments.
     """
 
     forwards_per_step: int
@@ -102,14 +102,14 @@ class Family:
         text_padding: How the processor keeps padded text out of attention, if it does. `"masked"`: it passes on a
             boolean key mask. `"squared"`: it expands its `[batch, text]` keyword `attention_mask` to tokens x tokens.
             `"trimmed"`: it cuts the padding off and attends one sample at a time.
-        transformer_class: The class that `apply` and the commands recognise, for a family in this folder.
-        presets: Its known checkpoints. Without any, the settings default to cautious ones.
-        choose_preset: From a transformer's config and its pipeline's index, the nearest preset. By default, the first.
+        transformer_class: For a built-in family, the name of its transformer's class in diffusers.
+        presets: Its known checkpoints. Without any, the settings default to `CAUTIOUS`.
+        choose_preset: Picks a preset from the transformer's config and `model_index.json`. Defaults to the first.
         shard_plan: What sequence parallelism splits. Without it, `parallelize` refuses the family.
-        loading: What the commands need to know. `training` and `benchmark` serve `finetune` and `bench --model`.
-        unpadded_text: Whether the blocks see another length with each prompt. They are then compiled for any length.
-        skipped_layers: From the config and the inputs, the layers whose processors leave attention out on purpose.
-        why_dense: From the same, why this forward has to run dense and how to avoid that, or None. The user is told.
+        loading: How the commands load it. `training` is for `finetune`, and `benchmark` for `bench --model`.
+        unpadded_text: Whether the sequence length varies with the prompt. Blocks then compile with dynamic shapes.
+        skipped_layers: Takes the arguments of `grid`. Returns the layers that skip attention on purpose.
+        why_dense: Takes the arguments of `grid`. Returns a warning if this forward must run dense, or None.
         dtype_module: For a model that casts its latents, the path of a module whose `weight` has attention's dtype.
 
     Raises:
@@ -156,7 +156,7 @@ class Family:
     def preset_for(self, config: Config, model_index: Config | None = None) -> Preset | None:
         """The preset nearest to a model, with the model's own `config` in it. None if the family has none.
 
-        Only the pipeline's `model_index.json` tells Wan 2.2's experts from Wan 2.1 14B.
+        Wan 2.2's experts have the config of Wan 2.1 14B, so only the pipeline's `model_index.json` tells them apart.
         """
         if not self.presets:
             return None
@@ -189,8 +189,17 @@ def grid_within(tokens: int, start: int, frames: int, frame: int, columns: int |
     return replace(grid, text_tokens=start, text_first=start > 0)
 
 
+def grid_of_positions(tokens: int, start: int, times: Tensor, columns: Tensor, argument: str) -> TokenGrid:
+    """Like `grid_within`, from each video token's time and column. Errors name the model's `argument`."""
+    counts = times.unique_consecutive(return_counts=True)[1]
+    if (counts != counts[0]).any():
+        raise InputError(f"{argument} must list the video frame by frame, with as many tokens in each frame")
+    frame = int(counts[0])
+    return grid_within(tokens, start, len(counts), frame, len(columns[:frame].unique()))
+
+
 def with_exact_frames(grid: TokenGrid, first: int = 0, last: int = 0) -> TokenGrid:
-    """A grid of video alone, with frames at its ends counted as conditioning. One frame at least stays video."""
+    """Mark a video-only grid's `first` and `last` frames as dense conditioning, unless that would leave no video."""
     if first + last >= grid.frames:
         return grid
     frame = grid.tokens_per_frame
@@ -198,5 +207,5 @@ def with_exact_frames(grid: TokenGrid, first: int = 0, last: int = 0) -> TokenGr
 
 
 def leading_true(flags: Tensor) -> int:
-    """How many entries of a row of flags come before the first false one."""
+    """The number of True values at the start of a 1-D tensor."""
     return int(flags.bool().cumprod(0).sum())

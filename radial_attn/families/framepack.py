@@ -1,4 +1,4 @@
-"""FramePack: HunyuanVideo with a compressed history before the video, and a picture's tokens and the text after it."""
+"""FramePack: HunyuanVideo with a compressed history before the video, and image and text tokens after it."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ FRAMEPACK = Family(
     "FramePack",
     HUNYUAN_VIDEO.attention,
     _grid,
-    text_padding="trimmed",  # for one prompt; a batch passes a key mask, which is honoured too
+    text_padding="trimmed",  # with one prompt; a batch passes a key mask instead, which also works
     transformer_class="HunyuanVideoFramepackTransformer3DModel",
     unpadded_text=True,
 )

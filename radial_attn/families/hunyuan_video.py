@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-_PROMPT_TOKENS = 40  # of the padded text, in a benchmark
+_PROMPT_TOKENS = 40  # the unpadded length of a benchmark's prompt
 
 _FROM_TEXT = Preset(
     "hunyuan",
     "hunyuanvideo-community/HunyuanVideo",
     "HunyuanVideoTransformer3DModel",
     transformer_size(20, 24, num_single_layers=40, patch_size=2, patch_size_t=1, in_channels=16, out_channels=16),
-    {"dense_steps": 12 / 50, "dense_layers": 0, "decay_factor": 0.95, "pattern": "hunyuan"},  # the method's authors'
+    {"dense_steps": 12 / 50, "dense_layers": 0, "decay_factor": 0.95, "pattern": "hunyuan"},  # as published
     height=720, width=1280, frames=129, steps=50, guidance=6.0, fps=24, shift=7.0, published_shift=7.0, text_tokens=256,
 )  # fmt: skip
 _FROM_IMAGE = _FROM_TEXT.variant(
@@ -41,7 +41,7 @@ def _training_conditions(pipe: Any, caption: str, device: torch.device) -> dict[
         "encoder_hidden_states": text,
         "pooled_projections": pooled,
         "encoder_attention_mask": mask,
-        # The plain flow is the distilled model's at a guidance of 1, which it takes in thousandths.
+        # At guidance 1 the guidance-distilled model predicts the unguided flow. Its input is the guidance x 1000.
         "guidance": pooled.new_full((1,), 1000).float(),
     }
 
@@ -72,7 +72,7 @@ HUNYUAN_VIDEO = Family(
     shard_plan=(
         Shard("rope", None, dim=0),
         Shard("transformer_blocks.0", "hidden_states"),
-        Shard("transformer_blocks.*", "num_tokens"),  # image-to-video treats this many leading tokens apart
+        Shard("transformer_blocks.*", "num_tokens"),  # image-to-video's count of first-frame tokens
         Shard("single_transformer_blocks.*", "num_tokens"),
     ),
     loading=Loading(tile_vae=True),
@@ -82,6 +82,6 @@ HUNYUAN_VIDEO = Family(
         _training_conditions,
         _normalize,
     ),
-    benchmark=Benchmark(1, _benchmark_conditions),  # its guidance is distilled in
+    benchmark=Benchmark(1, _benchmark_conditions),  # it is guidance-distilled
 )
 FAMILIES = (HUNYUAN_VIDEO,)

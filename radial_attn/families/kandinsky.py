@@ -1,4 +1,4 @@
-"""Kandinsky 5, and Kandinsky 6, whose sound has attention of its own. Their latents have the channels last."""
+"""Kandinsky 5, and Kandinsky 6, whose audio has separate attention. Their latents are channels-last."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,7 +39,7 @@ def _grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
 
 
 def _grid_with_reference(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """The picture to start from is one more frame at the end, with a type of its own."""
+    """The conditioning image is an extra frame at the end, with a nonzero token type."""
     types = inputs["visual_token_type_ids"]
     references = 0 if types is None else leading_true(types.any(0).flip(0))
     return with_exact_frames(_grid(config, inputs), last=references)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from radial_attn.errors import InputError
-from radial_attn.families.family import Config, Family, Loading, grid_within
+from radial_attn.families.family import Config, Family, Loading, grid_of_positions
 from radial_attn.families.preset import CAUTIOUS, Preset, transformer_size
 from radial_attn.grid import TokenGrid
 
@@ -31,18 +30,14 @@ def _grid(config: Any, inputs: Mapping[str, Any]) -> TokenGrid:
 
 
 def _grid_of_coordinates(coordinates: Tensor) -> TokenGrid:
-    """From each token's (time, row, column). Time restarts where conditioning frames and the video meet.
+    """The grid from each token's (time, row, column). Time restarts between conditioning frames and the video.
 
-    The video is the longest stretch of rising time that starts at zero; of two such, the first.
+    The video is the longest run of non-decreasing time that starts at zero. The first one wins a tie.
     """
     time = coordinates[0]
     stretches = pairwise([0, *((time.diff() < 0).nonzero()[:, 0] + 1).tolist(), len(time)])
     start, end = max(stretches, key=lambda stretch: (bool(time[stretch[0]] == 0), stretch[1] - stretch[0]))
-    counts = time[start:end].unique_consecutive(return_counts=True)[1]
-    if (counts != counts[0]).any():
-        raise InputError("video_coords must list the video frame by frame, with as many tokens in each frame")
-    frame = int(counts[0])
-    return grid_within(len(time), start, len(counts), frame, len(coordinates[2, start : start + frame].unique()))
+    return grid_of_positions(len(time), start, time[start:end], coordinates[2, start:end], "video_coords")
 
 
 def _pipeline(index: Config, source: str) -> str | None:

@@ -1,4 +1,4 @@
-"""LTX-2, 2.3 and 2.5. Their sound has attention of its own, which stays as it is."""
+"""LTX-2, 2.3 and 2.5. Their audio has separate attention, which stays dense."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ def _grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
 
 
 def _grid_of_extents(extents: Tensor) -> TokenGrid:
-    """From `[3, tokens, 2]`, where each token starts and ends in time, rows and columns.
+    """The grid from `[3, tokens, 2]`, which says where each token starts and ends in time, rows and columns.
 
-    The video is the longest run of frames of one size that follow each other in time; of two such, the first. Key
-    frames and an IC-LoRA's references come after it, and start at times that it has already covered.
+    The video is the longest run of consecutive frames of one size, and the first one wins a tie. Key frames and an
+    IC-LoRA's references come after it, and start at times that it has already covered.
     """
     if extents.dim() != 3:
         raise InputError(f"video_coords must be [batch, 3, tokens, 2], and one item has {list(extents.shape)}")
@@ -64,7 +64,7 @@ def _grid_of_extents(extents: Tensor) -> TokenGrid:
 
 
 def _skipped_layers(config: Config, inputs: Mapping[str, Any]) -> Collection[int]:
-    """Spatio-temporal guidance takes the values for the output in these blocks, unless some sample is unperturbed."""
+    """The blocks in which spatio-temporal guidance replaces attention with V. None do if a sample is unperturbed."""
     kept = inputs.get("perturbation_mask")
     if not config.get("perturbed_attn") or (kept is not None and kept.any()):
         return ()

@@ -1,14 +1,13 @@
-"""MiniMax-H3. One sequence holds its text, its key frames or references, its sound, and last its video."""
+"""MiniMax-H3. One sequence holds its text, its key frames or references, its audio and then its video."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from radial_attn.errors import InputError
-from radial_attn.families.family import Config, Family, Loading, grid_within
+from radial_attn.families.family import Config, Family, Loading, grid_of_positions
 from radial_attn.families.preset import CAUTIOUS, Preset, transformer_size
 from radial_attn.grid import TokenGrid
 
-# Its guidance is distilled in. The tokens before the video are those of its sound; a prompt adds its own.
+# The model is guidance-distilled. `text_tokens` counts only the audio tokens; the prompt adds more.
 _PRESET = Preset(
     "minimax-h3",
     "MiniMaxAI/MiniMax-H3",
@@ -21,15 +20,11 @@ _PRESET = Preset(
 
 
 def _grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """`video_indices` also lists key frames and references. The video is its last unbroken run."""
+    """`video_indices` also lists key frames and references. The video is its last contiguous run."""
     places, positions = inputs["video_indices"].cpu(), inputs["position_ids"].cpu()
     breaks = (places.diff() != 1).nonzero()[:, 0] + 1
     video = places[int(breaks[-1]) if len(breaks) else 0 :]
-    counts = positions[video, 0].unique_consecutive(return_counts=True)[1]
-    if (counts != counts[0]).any():
-        raise InputError("position_ids must list the video frame by frame, with as many tokens in each frame")
-    frame = int(counts[0])
-    return grid_within(len(positions), int(video[0]), len(counts), frame, len(positions[video[:frame], 2].unique()))
+    return grid_of_positions(len(positions), int(video[0]), positions[video, 0], positions[video, 2], "position_ids")
 
 
 MINIMAX_H3 = Family(

@@ -8,28 +8,28 @@ from typing import Any
 from radial_attn.errors import InputError, whole_number
 from radial_attn.grid import TokenGrid, ceil_div
 
-# Ours, for models that have no published settings: the first frame in full, wide bands and a longer warm-up.
+# Our defaults for models without published settings: a dense first frame, wide bands and a longer dense warm-up.
 CAUTIOUS = MappingProxyType({"dense_steps": 0.3, "dense_layers": 1, "decay_factor": 1.0, "pattern": "wan"})
 
 
 @dataclass(frozen=True)
 class Preset:
-    """What is known about a checkpoint.
+    """One checkpoint's architecture, default attention settings and default generation arguments.
 
     Attributes:
         checkpoint: Its id on the Hugging Face Hub.
         transformer_class: The name of its transformer's class in diffusers.
         config: Keywords that make that class build the full-size transformer.
         settings: The defaults of `apply`, as its keywords.
-        frames: Frames of video, not latent ones.
+        frames: The number of video frames, before the VAE compresses them.
         guidance_2: The second expert's guidance, if there are two.
         shift: The scheduler's flow shift; None leaves the checkpoint's scheduler as it is.
-        published_shift: The shift in the published folder. A checkpoint with another one, as distilled ones have,
-            keeps it.
-        vae_stride: Frames, and pixels of a side, that the VAE folds into one latent.
+        published_shift: The flow shift in the published checkpoint's scheduler. A checkpoint with a different one,
+            such as a distilled model, keeps its own.
+        vae_stride: The VAE's temporal and spatial compression factors.
         text_tokens: Conditioning tokens that join self-attention, at the pipeline's default prompt length.
-        vae_clip: For a VAE that encodes a video in clips, the frames of one, and the latent frames that it drops from
-            the end of the video.
+        vae_clip: For a VAE that encodes a video in clips, the frames per clip and the number of latent frames that it
+            drops from the end of the video.
     """
 
     name: str
@@ -72,7 +72,7 @@ class Preset:
         return TokenGrid(latent_frames, rows * columns, self.text_tokens, self.text_first, columns=columns)
 
     def whole_frames(self, frames: int) -> int:
-        """The count that the pipeline rounds `frames` to, because its VAE makes no other."""
+        """`frames`, rounded as the pipeline rounds it to a length that the VAE can produce."""
         stride = self.vae_stride[0]
         if self.vae_clip is None:
             return frames if (frames - 1) % stride == 0 else frames // stride * stride + 1
@@ -86,7 +86,7 @@ class Preset:
         return ceil_div(self.whole_frames(frames), clip) * ceil_div(clip, self.vae_stride[0]) - dropped
 
     def variant(self, name: str, checkpoint: str, config: Mapping[str, Any], **changes: Any) -> "Preset":
-        """A sibling checkpoint, which differs in these entries of the config and these fields."""
+        """A copy for a related checkpoint, with these config entries and fields replaced."""
         return replace(self, name=name, checkpoint=checkpoint, config={**self.config, **config}, **changes)
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-# The settings of the method's authors.
+# The settings that Radial Attention's authors published.
 _WAN21 = {"dense_steps": 12 / 50, "dense_layers": 1, "decay_factor": 0.2, "pattern": "wan"}
 _WAN22 = {"dense_steps": 11 / 40, "dense_layers": 1, "decay_factor": 0.8, "pattern": "wan"}
 
@@ -84,7 +84,7 @@ def _choose_vace_preset(config: Config, index: Config) -> Preset:
 
 
 def _vace_grid(config: Any, inputs: Mapping[str, Any]) -> TokenGrid:
-    """Reference pictures are the first latent frames. Only in those is the control zero past one picture's channels."""
+    """Reference images are the first latent frames. Only there is the control input zero beyond `in_channels`."""
     grid, control = patch_grid(config, inputs), inputs.get("control_hidden_states")
     if control is None:
         return grid
@@ -101,18 +101,18 @@ def _pipeline(index: Config, source: str) -> str | None:
 
 
 def _last_image(config: Config, index: Config) -> str | None:
-    if config.get("pos_embed_seq_len"):  # Wan 2.1 embeds either one picture or two
+    if config.get("pos_embed_seq_len"):  # Wan 2.1's first-and-last-frame model always embeds two images
         return "needed"
     return None if config.get("image_dim") or index.get("expand_timesteps") else "optional"
 
 
 def _after_loading(pipe: Any, preset: Preset) -> None:
-    """The video-to-video pipeline overlooks a VAE's patches, which the built-in model has."""
+    """Correct the scale factor. Wan's video-to-video pipeline ignores the VAE's patch size, which our demo uses."""
     pipe.vae_scale_factor_spatial = preset.vae_stride[1]
 
 
 def _training_conditions(pipe: Any, caption: str, device: torch.device) -> dict[str, Tensor]:
-    # 512 is the length in the pipeline's call, and not this method's default.
+    # The pipeline's `__call__` pads to 512 tokens, but `encode_prompt` has a different default.
     text, _ = pipe.encode_prompt(caption, do_classifier_free_guidance=False, max_sequence_length=512, device=device)
     return {"encoder_hidden_states": text}
 
@@ -135,11 +135,11 @@ WAN = Family(
     presets=(_SMALL, _LARGE, _FROM_IMAGE, _EXPERTS, _EXPERTS_FROM_IMAGE, _TI2V),
     choose_preset=_choose_preset,
     shard_plan=(
-        Shard("", "timestep"),  # TI2V has one for each token
+        Shard("", "timestep"),  # TI2V has a timestep for each token
         Shard("rope", None),
         Shard("blocks.0", "hidden_states"),
     ),
-    # Wan's authors run those two components in float32.
+    # Wan's authors run the VAE and the image encoder in float32.
     loading=Loading(("vae", "image_encoder"), pipeline=_pipeline, last_image=_last_image, after_loading=_after_loading),
     training=Training("WanPipeline", r"blocks\.\d+\.attn1\.(to_[qkv]|to_out\.0)", _training_conditions, _normalize),
     benchmark=Benchmark(2, _benchmark_conditions),

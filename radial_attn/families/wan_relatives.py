@@ -11,23 +11,23 @@ _ATTENTION = ("blocks.*.attn1",)
 
 
 def _animate_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """The first latent frames are the character and the end of the last segment. Their mask channels are all ones."""
+    """The first latent frames hold the character image and the previous segment's end. Their mask channels are 1."""
     channels = config["latent_channels"]
     is_given = inputs["hidden_states"][:, channels:-channels].all(dim=(0, 1, 3, 4))
     return with_exact_frames(patch_grid(config, inputs), first=max(1, leading_true(is_given)))
 
 
 def _chronoedit_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """The first latent frame is the picture to edit."""
+    """The first latent frame is the image to edit."""
     return with_exact_frames(patch_grid(config, inputs), first=1)
 
 
 def _skyreels_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
-    """Under diffusion forcing each frame has a timestep, and history is the first frames, which have the lowest."""
+    """Under diffusion forcing each frame has its own timestep. The leading frames with the lowest are the history."""
     grid, timestep = patch_grid(config, inputs), inputs["timestep"]
     if inputs["enable_diffusion_forcing"]:
         grid = with_exact_frames(grid, first=leading_true(timestep[0] == timestep[0].min()))
-    chunk_frames = config.get("num_frame_per_block", 1)  # with 1, the model has no mask
+    chunk_frames = config.get("num_frame_per_block", 1)  # with 1, the model has no causal mask
     return replace(grid, causal=chunk_frames * grid.tokens_per_frame) if chunk_frames > 1 else grid
 
 

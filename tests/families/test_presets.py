@@ -7,6 +7,7 @@ import torch
 
 from radial_attn import InputError, RadialPattern, TokenGrid
 from radial_attn.families import FAMILIES, PRESETS, family_of, named_preset
+from radial_attn.masks.radial.rule import resolve_pattern
 from radial_attn.runtime import Settings
 
 
@@ -42,8 +43,8 @@ def test_counts_and_fractions():
 
 def test_another_pattern_brings_its_own_decay():
     defaults = PRESETS["wan2.2-a14b"].settings
-    decays = [
-        Settings(**given).filled_from(defaults).radial_pattern.decay_factor
+    filled = [
+        Settings(**given).filled_from(defaults)
         for given in (
             {},
             {"pattern": "wan"},
@@ -52,6 +53,7 @@ def test_another_pattern_brings_its_own_decay():
             {"pattern": "hunyuan", "decay_factor": 0.5},
         )
     ]
+    decays = [resolve_pattern(settings.pattern, settings.decay_factor).decay_factor for settings in filled]
     assert decays == [0.8, 0.8, 0.95, 0.4, 0.5]
 
 

@@ -1,6 +1,6 @@
-"""ComfyUI loads this file when the repository lies in its `custom_nodes` folder. It is no part of the package.
+"""ComfyUI loads this file when the repository lies in its `custom_nodes` folder. It is not part of the package.
 
-The package is loaded from beside it, so nothing is installed, and nothing is added to `sys.path`.
+It loads the package from the folder next to it, so it needs no installation and does not change `sys.path`.
 """
 
 import sys
@@ -9,7 +9,8 @@ from pathlib import Path
 
 _SOURCE = Path(__file__).parent / "radial_attn" / "__init__.py"
 
-# Python, too, loads this file if it runs beside a clone named radial_attn. The package then takes its place.
+# `import radial_attn` also finds this file if the working directory holds a clone named radial_attn.
+# The real package then replaces this module.
 if "radial_attn" not in sys.modules or __name__ == "radial_attn":
     _spec = util.spec_from_file_location("radial_attn", _SOURCE)
     sys.modules["radial_attn"] = util.module_from_spec(_spec)

@@ -64,7 +64,7 @@ def RadialAttention(
     """Attention on `[tokens, heads, dim]`, or on `[batch, tokens, heads, dim]` giving `[batch, tokens, heads * dim]`.
 
     The first row of the boolean `pre_defined_mask` marks the valid keys, which must come first. With a leading batch
-    axis it gives each item its own. The zeros that `pad_qkv` appends get no weight.
+    axis, each item has its own mask. The zeros that `pad_qkv` appends get no weight.
     """
     batched = _token_axis(query) == 1
     q, k, v = (tensor if _token_axis(tensor) == 1 else tensor[None] for tensor in (query, key, value))
@@ -132,7 +132,7 @@ def shrinkMaskStrict(mask: Tensor, block_size: int = 128) -> Tensor:
     if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.numel() == 0:
         raise InputError("mask must be a non-empty [tokens, tokens] tensor")
     votes = []
-    for rows in mask.split(block):  # a short last block is judged on the rows that it has
+    for rows in mask.split(block):  # a short last block counts only its own rows
         counts = pad(rows.count_nonzero(0), (0, -mask.shape[1] % block))
         used, heavy = (
             reduce(flag, "(n block) -> n", "sum", block=block) for flag in (counts > 0, 3 * counts > len(rows))
@@ -182,7 +182,7 @@ def _marked_lengths(mask: Tensor, q: Tensor) -> Tensor:
         raise InputError("pre_defined_mask must be a boolean [tokens, tokens] tensor, with or without a batch axis")
     valid = mask[..., 0, :]
     valid = (valid[:, 0] if valid.dim() == 3 else valid).reshape(-1, mask.shape[-1])
-    if len(valid) not in (1, batch) or not tokens - 128 < valid.shape[1] <= tokens:  # it may predate pad_qkv
+    if len(valid) not in (1, batch) or not tokens - 128 < valid.shape[1] <= tokens:  # pad_qkv may have added tokens
         raise InputError(f"pre_defined_mask {list(mask.shape)} does not fit {batch} items of {tokens} tokens")
     if (valid[:, 1:] & ~valid[:, :-1]).any():
         raise InputError("pre_defined_mask must mark valid keys followed by padding; move the padding to the end")

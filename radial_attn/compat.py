@@ -1,7 +1,7 @@
 """The `replace_*_attention` functions of mit-han-lab/radial-attention, as calls of `radial_attn.apply`.
 
-They keep their older defaults, which are not the presets': no dense steps or layers, and a decay factor of 1. The size
-that they are given is not needed, since it is read from each forward. See docs/migration.md.
+They keep upstream's defaults, which differ from our presets: no dense steps or layers, and a decay factor of 1. Their
+size arguments are checked and then ignored, since each forward shows the size. See docs/migration.md.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ __all__ = ["replace_hunyuan_attention", "replace_wan22_attention", "replace_wan_
 
 
 def _replacer(name: str, pattern: str, model_name: str) -> Callable[..., Handle]:
-    """One of the functions: they differ only in the model that they expect."""
+    """Build one `replace_*_attention` function. They differ only in the pattern and the model that they expect."""
 
     def replace(
         pipe: Any,

@@ -9,7 +9,7 @@ from radial_attn.backends.machine import arch_of, why_no_import
 from radial_attn.errors import InputError
 
 _LEAST_ACTIVATION = 1e-12  # torchao divides a row by its largest value, so a row of zeros would become NaN
-_LEFT_ALONE = ("norm", "mod", "adaln", "lora_")  # modulation is cheap and sensitive, and a LoRA's factors are thin
+_LEFT_ALONE = ("norm", "mod", "adaln", "lora_")  # modulation is cheap and sensitive, and LoRA matrices are small
 
 
 def check_fp8(device: torch.device) -> None:
@@ -26,8 +26,8 @@ def check_fp8(device: torch.device) -> None:
 def quantize_linears(model: nn.Module, device: torch.device | None = None) -> None:
     """Give the linear layers in a bfloat16 model's blocks fp8 weights and activations, with a scale for each row.
 
-    Load any LoRA first; it stays in bfloat16. With a `device`, each layer visits it to be quantised, which is quicker
-    for a model that is kept on the CPU.
+    Load any LoRA first; it stays in bfloat16. With a `device`, each layer is moved there, quantised and moved back,
+    which is faster for a model that is offloaded to the CPU.
     """
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, Float8Tensor, PerRow, quantize_
 
@@ -47,11 +47,11 @@ def quantize_linears(model: nn.Module, device: torch.device | None = None) -> No
         before: Any = layer.to(device or home).weight
         if isinstance(before, Float8Tensor):
             layer.weight = nn.Parameter(before.dequantize(), requires_grad=False)
-        if layer.weight.any(1).all():  # a weight's row of zeros would become NaN too, and torchao has no bound for it
+        if layer.weight.any(1).all():  # skip a weight with an all-zero row, which torchao would turn into NaN
             quantize_(layer, config)
         after: Any = layer.weight
         if all(isinstance(w, Float8Tensor) and w.qdata.dtype == torch.float8_e4m3fn for w in (before, after)):
-            after.qdata.copy_(before.qdata)  # rounding them to a second grid would add to their error
+            after.qdata.copy_(before.qdata)  # keep weights that were already fp8, since requantising adds error
             after.scale.copy_(before.scale)
         layer.to(home)
 

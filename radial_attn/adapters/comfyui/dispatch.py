@@ -1,9 +1,9 @@
-"""Where ComfyUI would have sent an attention call if the node were not there.
+"""Finding the attention function that ComfyUI would have called without our node, to use it for dense calls.
 
 ComfyUI's dispatcher, `wrap_attn`, takes the first of three: a node's override, the attention that the checkpoint
-selects for the layer (`preferred_attention`), and the function that the model called. It does not pass the second to an
-override, and it passes neither to an override's `container_function`. So they are read from its stack frame, which
-leaves ComfyUI's modules and the model, which other branches of a workflow share, as they are.
+selects for the layer (`preferred_attention`), and the function that the model called. An override is not given the
+second, and its `container_function` is not given the third either. So we read both from the dispatcher's stack frame.
+That avoids modifying ComfyUI's modules or the model, which other branches of a workflow share.
 """
 
 import inspect
@@ -21,7 +21,7 @@ _OWN = "ComfyUI's own attention"
 
 
 class Container(Protocol):
-    """ComfyUI's `AttentionTensorContainer`. It holds a tensor's only reference, so whoever takes that can free it."""
+    """ComfyUI's `AttentionTensorContainer`. It holds a tensor's only reference, so `take` lets the caller free it."""
 
     def peek(self) -> Tensor: ...
 
@@ -29,9 +29,9 @@ class Container(Protocol):
 
 
 class Destination(NamedTuple):
-    """`attend` takes the model's arguments, as tensors or as the containers in which they came.
+    """A dense attention function, `attend`, which takes Q, K and V as tensors or in their containers.
 
-    `is_guess` says that ComfyUI's dispatcher was not found, so that its global attention stands in.
+    `is_guess` is True if ComfyUI's dispatcher was not found on the stack, and its global attention is used instead.
     """
 
     name: str
@@ -48,12 +48,12 @@ def take(held: Tensor | Container) -> Tensor:
 
 
 def destination(func: Attention | None, previous: Attention | None, is_only_override: bool) -> Destination:
-    """That of the call under way.
+    """The function that ComfyUI would have used for the current attention call.
 
     Args:
-        func: The function that ComfyUI gives to an override. It gives none with containers.
+        func: The function that ComfyUI passes to an override. None if it passes containers.
         previous: The override that the node has replaced, if there was one.
-        is_only_override: False if another node has put its override around the node's, during the forward.
+        is_only_override: False if another node has wrapped our override in its own during the forward.
     """
     dispatcher = _dispatcher_variables()
     called = func or dispatcher.get("wrapper") or host.global_attention()
@@ -75,7 +75,7 @@ def _through(override: Attention, func: Attention, q: Any, k: Any, v: Any, *args
 
 
 def _dispatcher_variables() -> Mapping[str, Any]:
-    """Those of the nearest caller that is `wrap_attn`'s inner function, which refers to `func` and to itself."""
+    """The locals of the nearest `wrap_attn` wrapper on the stack, known by its free variables `func` and `wrapper`."""
     frame = inspect.currentframe()
     while frame is not None and not {"func", "wrapper"}.issubset(frame.f_code.co_freevars):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""All that the node imports from ComfyUI. Each import waits for its first use, so the package loads without it."""
+"""Everything that the node imports from ComfyUI. The imports are lazy, so the package loads without ComfyUI."""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def show(text: str) -> None:
-    """Write to ComfyUI's log, and under the node that is running, which is a sampler."""
+    """Write text to ComfyUI's log, and show it under the running sampler node."""
     from comfy_execution.utils import get_executing_context
     from server import PromptServer
 
@@ -23,7 +23,7 @@ def global_attention() -> Any:
 
 
 def own_allocations() -> AbstractContextManager[Any]:
-    """Newer releases record a forward's allocations and reuse them. A layout's plan must outlive the forward."""
+    """Pause newer ComfyUI's reuse of a forward's allocations, for tensors that we cache across forwards."""
     from comfy import model_prefetch
 
     return getattr(model_prefetch, "pause_malloc_graph", nullcontext)()

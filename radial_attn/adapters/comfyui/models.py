@@ -15,7 +15,7 @@ class VideoModel:
     """One class of diffusion model.
 
     Attributes:
-        blocks: The attributes that list the blocks whose self-attention sees the video.
+        blocks: The names of the network's block lists whose self-attention includes the video tokens.
         video_last: Whether text and references come before the video. Otherwise they follow it.
         refine: Corrects the grid of the latents, given the network and the conditions of one forward.
     """
@@ -29,14 +29,14 @@ class VideoModel:
         return sum(len(getattr(network, name)) for name in self.blocks)
 
     def video(self, network: Any, latent_shape: tuple[int, ...], conditions: Conditions) -> TokenGrid:
-        """The video's tokens in one forward, with any that are known to lead it."""
+        """The grid of the video tokens in one forward, with any reference tokens that are known to precede them."""
         patch = getattr(network, "patch_size", (1, 1, 1))  # LTX has a token for each latent
         frames, rows, columns = map(ceil_div, latent_shape[2:], patch)
         grid = TokenGrid(frames, rows * columns, columns=columns)
         return grid if self.refine is None else self.refine(grid, network, conditions)
 
     def grid(self, video: TokenGrid, tokens: int) -> TokenGrid:
-        """The whole sequence, whose length only an attention call tells."""
+        """The grid of the whole sequence. Its length, `tokens`, is only known at the attention call."""
         return replace(video, text_tokens=tokens - video.tokens, text_first=self.video_last)
 
 
@@ -76,11 +76,11 @@ MODELS = {
 
 
 def model_of(network: Any) -> VideoModel:
-    """The description of a diffusion model, which another node may have compiled."""
+    """The `VideoModel` for a diffusion model, even if another node has wrapped that in `torch.compile`."""
     name = type(getattr(network, "_orig_mod", network)).__name__
     if name not in MODELS:
         raise InputError(
             f"Radial Attention does not know where the video lies among the tokens of {name}; bypass the node for "
-            f"this model. It serves {', '.join(model.name for model in MODELS.values())}"
+            f"this model. The supported models are {', '.join(model.name for model in MODELS.values())}"
         )
     return MODELS[name]

@@ -1,4 +1,4 @@
-"""A mask that hides padding in the text, turned into the lengths that the kernels take."""
+"""Converting an attention mask for padded text into the key lengths that the kernels take."""
 
 from dataclasses import dataclass, replace
 
@@ -12,11 +12,11 @@ _HIDDEN = -1e4  # an additive mask at or below this leaves a key no weight
 
 @dataclass(frozen=True)
 class Padding:
-    """An order of the tokens that puts the hidden ones last.
+    """A permutation of the tokens, `order`, that moves the masked ones to the end.
 
     Attributes:
-        grid: The sequence in that order.
-        valid: The number of tokens before the hidden ones.
+        grid: The grid of the permuted sequence.
+        valid: The number of unmasked tokens.
     """
 
     grid: TokenGrid
@@ -25,7 +25,7 @@ class Padding:
 
     @classmethod
     def of(cls, mask: Tensor, grid: TokenGrid) -> "Padding | None":
-        """None unless the mask only hides keys, the same for every query and none of the video's."""
+        """The permutation for a key-padding mask. None if the mask varies by query, adds a bias or hides video."""
         if mask.numel() != grid.tokens or mask.shape[-1] != grid.tokens:
             return None
         row = mask.flatten().cpu()

@@ -1,4 +1,4 @@
-"""Telling which part of a model another tool has replaced, so that a warning or an error names the true cause."""
+"""Diagnosing why an attention call bypassed the patch, so that the warning names what another tool replaced."""
 
 import functools
 import inspect
@@ -12,16 +12,16 @@ from radial_attn.adapters.diffusers.internals import active_attention_backend, f
 from radial_attn.adapters.diffusers.model_tree import uncompiled
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, LayerCall
 
-# Their wrappers pass a call on, or skip a layer because the user asked for that.
+# These libraries' `forward` wrappers either call the layer, or skip it at the user's request.
 _KNOWN_LIBRARIES = ("diffusers", "accelerate", "peft", "torch")
 
 
 def why_not_intercepted(processor: Any, call: LayerCall) -> str | None:
-    """The cause when a patched processor ran, and torch's attention was not called. None if guidance skipped it."""
+    """Why a patched processor ran without calling torch's SDPA. None if diffusers' guidance skipped the call."""
     if F.scaled_dot_product_attention is not TORCH_ATTENTION:
         return (
             f"torch.nn.functional.scaled_dot_product_attention has been replaced by "
-            f"{_name(F.scaled_dot_product_attention)}, which does not call torch's own; put that back, and choose the "
+            f"{_name(F.scaled_dot_product_attention)}, which does not call torch's own; restore it, and choose the "
             "dense kernel with the transformer's set_attention_backend"
         )
     if any(mode.__module__.startswith("diffusers.") for mode in call.other_modes):
@@ -40,14 +40,14 @@ def why_not_intercepted(processor: Any, call: LayerCall) -> str | None:
 
 
 def why_replaced(transformer: nn.Module, path: str, attention: nn.Module) -> str | None:
-    """The cause if `attention` is no longer the module at `path`."""
+    """A message if another tool has replaced `attention` as the module at `path`, or None."""
     if any(module is attention for _, module in _modules_along(transformer, path)):
         return None
     return f"another tool has replaced the module {path}; call radial_attn.apply again after that tool"
 
 
 def why_not_reached(transformer: nn.Module, path: str) -> str | None:
-    """The cause if a `forward` on the way to the attention module at `path` is another tool's."""
+    """A message if another tool has replaced the `forward` of the module at `path` or of a parent, or None."""
     for name, module in reversed([*_modules_along(transformer, path)]):
         if forward := foreign_forward(module):
             return (
@@ -58,7 +58,7 @@ def why_not_reached(transformer: nn.Module, path: str) -> str | None:
 
 
 def foreign_forward(module: nn.Module) -> str | None:
-    """The name of a function in the module's `forward`, under any wrappers, that no known library defines."""
+    """The name of the first function in the wrapper chain of `module.forward` that no known library defines."""
     function: Any = module.forward
     while function is not None:
         plain = _plain(function)
@@ -71,7 +71,7 @@ def foreign_forward(module: nn.Module) -> str | None:
 
 
 def _modules_along(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """The modules from `root` down to `path` with their names, as far as they exist."""
+    """The modules from `root` down to `path` with their names. It stops at the first missing one."""
     yield "", root
     parts, module = path.split("."), root
     for depth, part in enumerate(parts, 1):

@@ -13,9 +13,9 @@ _GRAPH_LIMIT = 256
 
 
 class CompiledCall:
-    """Takes the place where `Module.compile` keeps its function, which copies and pickles of a module leave out.
+    """A compiled block. Like `Module.compile`, it lives in `_compiled_call_impl`, which copies and pickles omit.
 
-    A thread whose `switch` is off runs the block as it was, since it serves a pipeline that has not asked to compile.
+    `switch` is off on a thread whose pipeline shares the block without `compile=True`. The original block runs there.
     """
 
     def __init__(self, block: nn.Module, any_length: bool, switch: PerThread[bool]) -> None:
@@ -27,10 +27,10 @@ class CompiledCall:
         if not self.switch.get():
             return self.plain(*args, **kwargs)
         limit = max(_GRAPH_LIMIT, torch._dynamo.config.recompile_limit)
-        # With duck shapes, a graph would hold only while the first prompt's length equalled some other size.
+        # Duck shaping gives equal sizes one symbol, which could tie the prompt's length to an unrelated dimension.
         no_duck_shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
         with torch._dynamo.config.patch(recompile_limit=limit), no_duck_shapes:
-            return self.compiled(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+            return self.compiled(*map(_restrided, args), **{name: _restrided(value) for name, value in kwargs.items()})
 
 
 def compile_block(block: Any, any_length: bool = False, switch: PerThread[bool] | None = None) -> None:
@@ -49,9 +49,9 @@ def uncompile_block(block: Any) -> None:
             block._compiled_call_impl = call.previous
 
 
-def _plain(value: Any) -> Any:
-    """Hidden states with standard strides. The first block's often differ from the rest, which would cost a graph."""
+def _restrided(value: Any) -> Any:
+    """Hidden states with standard strides. The first block's strides often differ, which would force a recompile."""
     if isinstance(value, Tensor) and value.dim() == 3:
         value = value.contiguous().view(-1).view(value.shape)  # the views also reset the stride of a batch of one
-        return value if value.requires_grad else value.detach()  # a graph for any length looks at a view's base too
+        return value if value.requires_grad else value.detach()  # a dynamic graph also guards on a view's base
     return value

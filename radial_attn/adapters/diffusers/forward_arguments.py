@@ -1,4 +1,4 @@
-"""Naming the arguments of a transformer's `forward`, whatever wraps it."""
+"""Binding the arguments of a transformer's `forward` to their names, even if a wrapper hides its signature."""
 
 import inspect
 from typing import Any
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def arguments_by_name(transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `forward`. A subclass or another tool may wrap it, so each signature adds the names it knows."""
+    """The arguments and defaults of `forward`, merged from each base class's signature and the instance's."""
     inherited = [vars(base)["forward"] for base in reversed(type(transformer).__mro__) if "forward" in vars(base)]
     inputs: dict[str, Any] = {}
     for forward, skipped in (*((forward, 1) for forward in inherited), (transformer.forward, 0)):

@@ -36,7 +36,7 @@ class RouteKeeper:
 
 
 class _Pinned(nn.Module):
-    """A block with the routes that its layers have now, compiled or not as it is now, on whichever thread it runs."""
+    """Runs a block, on any thread, with the routes and the compile switch that it had when this wrapper was made."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""`Hooks`: the processors and the two hooks that a transformer is given, however many patches it has."""
+"""`Hooks`: a transformer's patched attention processors and two forward hooks, which all its patches share."""
 
 import threading
 import weakref
@@ -22,12 +22,12 @@ from radial_attn.runtime.per_thread import PerThread
 if TYPE_CHECKING:
     from radial_attn.adapters.diffusers.patch import Patch
 
-PATCHING = threading.RLock()  # held while patches come and go, and never for the length of a forward
+PATCHING = threading.RLock()  # Held while a patch is added or removed, and never for a whole forward.
 
 
 @dataclass(frozen=True)
 class Forward:
-    """A forward that a patch has planned. `calls` is by attention module, and `is_opaque` is as in `Redirection`."""
+    """A patch's plan for one forward. `calls` is keyed by attention module. See `Redirection` for `is_opaque`."""
 
     patch: "Patch"
     calls: dict[Any, LayerCall]
@@ -36,21 +36,21 @@ class Forward:
 
 
 class Hooks:
-    """They hand each forward to the patch of the pipeline that makes it, on whichever thread that is.
+    """Passes each forward of a transformer to the patch of the pipeline that is calling it on this thread.
 
     Attributes:
-        patches: In the order of their `apply`.
-        layers: By attention module, the link to its patched processor.
-        watched: The pipelines that have had one of the patches. Their loops stay watched until the last patch goes.
+        patches: The transformer's patches, in the order in which they were applied.
+        layers: For each attention module, the `Layer` through which its patched processor receives its route.
+        watched: Every pipeline that has used a patch. Each keeps its `ProgressWatcher` until no patch is left.
     """
 
     def __init__(self, transformer: Any, patches: list["Patch"], layers: dict[Any, Layer], handles: list[Any]) -> None:
         self.transformer, self.patches, self.layers, self._handles = transformer, patches, layers, handles
         self.watched: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A thread's forwards in progress: more than one if a hook calls the model. None stands for a stock one.
+        # Each thread's stack of running forwards, which nest if a hook calls the model. None is an unpatched forward.
         self._forwards: PerThread[tuple[Forward | None, ...]] = PerThread(())
         self._compiles = PerThread(False)
-        self._sharded_thread: int | None = None  # the one that is in a forward under sequence parallelism
+        self._sharded_thread: int | None = None  # the thread that is running a sequence-parallel forward
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.transformer, self.patches, self.layers, self._handles
@@ -63,7 +63,7 @@ class Hooks:
         return next(reversed(self.patches), None)
 
     def add(self, patch: "Patch") -> None:
-        # These come first, and go last, so that `remove` can follow an interrupt.
+        # These are set first and cleared last, so that `remove` still works after a KeyboardInterrupt.
         self.patches = [*self.patches, patch]
         self.transformer._radial_attn_patch = patch
         self.watched.update(patch.pipes)
@@ -77,7 +77,7 @@ class Hooks:
             ]
 
     def remove(self, patch: "Patch") -> None:
-        """With the last patch, all that the transformer was given goes."""
+        """Remove a patch. Removing the last one also restores the original processors and removes the hooks."""
         if patch not in self.patches:
             return
         others = [other for other in self.patches if other is not patch]
@@ -110,9 +110,9 @@ class Hooks:
 
     @torch.compiler.disable
     def before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
-        """torch passes no `kwargs` if another thread has just removed the hook."""
+        """The forward pre-hook. torch passes no `kwargs` if another thread has just removed it."""
         outer = self._forwards.get()
-        self._forwards.swap((*outer, None))  # `after` also follows an error in what comes next
+        self._forwards.swap((*outer, None))  # `after` pops this, even if the code below raises
         self._claim_shards()
         remove_modes(Redirect)
         self._follow_fusing()
@@ -126,7 +126,7 @@ class Hooks:
             self._compiles.default = self._compiles.get()
             for layer in self.layers.values():
                 layer.calls.default = layer.calls.get()
-        # Here rather than in `add`, so that a deep copy compiles too.
+        # Compile here rather than in `add`, so that a deep copy of the transformer is compiled too.
         if forward is not None and self._compiles.get():
             with PATCHING:
                 for block in forward.patch.blocks if forward.patch in self.patches else ():
@@ -134,25 +134,25 @@ class Hooks:
 
     @torch.compiler.disable
     def after(self, transformer: Any, args: Any, output: Any) -> Any:
-        """`output` is None if the forward has raised an exception."""
+        """The forward hook. `output` is None if the forward has raised an exception."""
         *outer, forward = self._forwards.get() or (None,)
         self._forwards.swap(tuple(outer))
         self._release_shards()
-        if not torch.is_grad_enabled():  # otherwise a checkpointed backward may yet run the layers again
-            self._rest_layers(outer)
+        if not torch.is_grad_enabled():  # with gradients, checkpointing may rerun the layers in the backward pass
+            self._restore_layers(outer)
         if forward is None or output is None:
             return None
         forward.patch.finish(forward)
-        # A CUDA graph's next replay overwrites its output, which under guidance the pipeline has yet to read.
+        # The next CUDA graph replay would overwrite this output before classifier-free guidance has read it.
         return tree_map_only(Tensor, Tensor.clone, output) if forward.device.type == "cuda" else None
 
     def _direct_layers(self, forward: Forward | None) -> None:
-        """Have this thread's calls of the layers follow `forward`, or run stock attention."""
+        """Give each layer, on this thread, its route from `forward`. With None the layers run stock attention."""
         self._compiles.swap(forward is not None and forward.patch.runtime.settings.compile)
         for attention, layer in self.layers.items():
             layer.calls.swap((forward and forward.calls.get(attention)) or LayerCall(UNTOUCHED))
 
-    def _rest_layers(self, outer: list[Forward | None]) -> None:
+    def _restore_layers(self, outer: list[Forward | None]) -> None:
         if outer:
             self._direct_layers(outer[-1])
         else:
@@ -160,13 +160,13 @@ class Hooks:
                 layer.calls.swap(LayerCall(None))
 
     def _claim_shards(self) -> None:
-        """Two threads' collectives would meet in another order on each rank, so the second thread is refused."""
+        """Refuse a second thread under sequence parallelism, since ranks could order the collectives differently."""
         if any(patch.sharding for patch in self.patches):
             with PATCHING:
-                self._release_shards()  # an interrupt may have left them with this thread
+                self._release_shards()  # an interrupted forward may have left this thread's claim in place
                 if self._sharded_thread is not None:
                     raise InputError(
-                        "two threads ran one transformer at once under sequence parallelism; let them take turns"
+                        "two threads ran one transformer at once under sequence parallelism; run one at a time"
                     )
                 self._sharded_thread = threading.get_ident()
 
@@ -177,7 +177,7 @@ class Hooks:
             self._sharded_thread = None
 
     def _follow_fusing(self) -> None:
-        """Some models fuse and unfuse their projections by swapping in another of diffusers' processors."""
+        """Patch the processors again if fusing or unfusing the QKV projections has replaced them."""
         if has_fused_projections(self.transformer):
             with PATCHING:
                 for attention in self.layers if self.patches else ():

@@ -8,7 +8,7 @@ PARALLEL_ATTRIBUTE = "_parallel_config"  # of a processor: what `enable_parallel
 
 
 def active_attention_backend() -> Any:
-    """The backend of processors that have none of their own."""
+    """diffusers' process-wide attention backend, which a processor uses if it has none of its own."""
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
     return _AttentionBackendRegistry.get_active_backend()[0]
@@ -21,12 +21,12 @@ def follows_active_backend(processor_class: type) -> bool:
 
 
 def context_parallel_config(processor: Any) -> Any:
-    """What `enable_parallelism` has set, or None."""
+    """The context-parallel config that `enable_parallelism` has set, or None."""
     return getattr(vars(processor).get(PARALLEL_ATTRIBUTE), "context_parallel_config", None)
 
 
 def context_parallel_group(config: Any) -> Any:
-    """The ranks among which that config deals out the tokens, in their order."""
+    """The process group across which a context-parallel config shards the tokens, with its ranks in token order."""
     return config._flattened_mesh.get_group()
 
 
@@ -35,12 +35,12 @@ def has_step_cache(block: Any) -> bool:
 
 
 def has_fused_projections(transformer: Any) -> bool:
-    """Whether `fuse_qkv_projections` has swapped the model's processors at some time."""
+    """Whether `fuse_qkv_projections` has ever replaced the model's processors."""
     return getattr(transformer, "original_attn_processors", None) is not None
 
 
 def reset_step_cache(transformer: Any) -> None:
-    """Forget what the model's step cache holds of an earlier run, if it has one."""
+    """Clear the tensors that the model's step cache, if it has one, has kept from an earlier run."""
     if getattr(transformer, "is_cache_enabled", False):
         transformer._reset_stateful_cache()
 
@@ -51,17 +51,17 @@ def offload_device(transformer: Any) -> Any:
 
 
 def progress_bar_owners(pipe: Any) -> list[Any]:
-    """What has the `progress_bar` method of a pipeline's denoising loops: itself, or the blocks of a modular one."""
+    """The objects whose `progress_bar` the denoising loops call: the pipeline, or a modular pipeline's blocks."""
     if hasattr(type(pipe), "progress_bar"):
         return [pipe]
-    # In 0.43, `pipe.blocks` is a copy of the blocks that run. In 0.36 it is those blocks.
+    # In diffusers 0.43, `pipe.blocks` returns a copy and the real blocks are in `_blocks`. 0.36 has only `blocks`.
     own = getattr(pipe, "__dict__", {})
     blocks = getattr(pipe, "sub_blocks", {}).values() or filter(None, [own.get("_blocks", own.get("blocks"))])
     return [owner for block in blocks for owner in progress_bar_owners(block)]
 
 
 def steps_of_a_chunk(pipe: Any) -> int | None:
-    """For a pipeline whose one progress bar counts through several chunks of video, once the first has begun."""
+    """The steps per chunk if one progress bar spans several video chunks, or None. Valid once denoising has begun."""
     is_chunked = any(base.__name__ == "Cosmos2_5_TransferPipeline" for base in type(pipe).__mro__)
     return len(pipe.scheduler.timesteps) if is_chunked else None
 
@@ -73,7 +73,7 @@ def is_chunk_loop(block: Any) -> bool:
 
 
 def steps_in_chunk_loop(pipe: Any, block_state: Any, chunk: int) -> int:
-    """The steps of one chunk of such a loop, once the first has begun. A pyramid's stages count together."""
+    """The steps per chunk in a chunk loop, summed over a pyramid's stages. Valid once denoising has begun."""
     stages = getattr(block_state, "pyramid_num_inference_steps_list", None)
     if not stages:
         return len(pipe.scheduler.timesteps)

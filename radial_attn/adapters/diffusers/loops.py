@@ -1,4 +1,4 @@
-"""The denoising loops that pipelines have open on each thread, which tell a transformer whose forward it is running."""
+"""Each thread's running denoising loops, from which a shared transformer learns which pipeline is calling it."""
 
 import weakref
 from collections.abc import Mapping
@@ -18,13 +18,13 @@ class Loop(Protocol):
     is_open: bool
 
     def patch_of(self, transformer: Any) -> "Patch | None":
-        """The patch that serves the pipeline on this transformer. With None, its forwards are stock."""
+        """The pipeline's patch on this transformer, or None if its forwards run unpatched."""
 
     def start_forward(self, inputs: Mapping[str, Any]) -> None:
         """Note the arguments of the coming forward, which may show that a step has ended."""
 
 
-# Innermost first, since a callback may call a pipeline. A loop that is dropped without being closed just goes.
+# Innermost first, since a step callback may run another pipeline. Weak references drop a loop that was never closed.
 _loops: PerThread[tuple["weakref.ref[Loop]", ...]] = PerThread(())
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import nn
 
-EXPERTS = ("transformer", "transformer_2")  # Wan 2.2's
-_COMPONENTS = (*EXPERTS, "transformer_ref")  # MiniMax-H3 has that one for runs with references
+EXPERTS = ("transformer", "transformer_2")  # Wan 2.2's high-noise and low-noise experts
+_COMPONENTS = (*EXPERTS, "transformer_ref")  # MiniMax-H3 uses `transformer_ref` for reference-conditioned runs
 
 
 def layer_prefix(expert: str) -> str:
-    """What goes before the names of an expert's layers, in reports and calibrations."""
+    """The prefix of an expert's layer names in reports and calibration files."""
     return "" if expert == EXPERTS[0] else f"{expert}."
 
 
@@ -18,7 +18,7 @@ def expert_of_layer(name: str) -> str:
 
 
 def experts_of(target: Any) -> dict[str, Any]:
-    """The transformers that a pipeline holds now, by their component's name; or a bare transformer by itself."""
+    """A pipeline's current transformers, by component name. A bare transformer counts as the first expert."""
     if isinstance(target, nn.Module):
         return {EXPERTS[0]: uncompiled(target)}
     found: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Running code under a torch function mode that other tools' modes do not notice, and that never outstays the call."""
+"""Running code under a `TorchFunctionMode` that sits below other tools' modes and is always removed afterwards."""
 
 import traceback
 from collections.abc import Callable
@@ -26,20 +26,20 @@ def call_under(mode: TorchFunctionMode, function: Callable[[], Any]) -> Any:
         return result
     except BaseException as error:
         if not isinstance(error, Exception):
-            # torch takes a mode off the stack inside a generator. If an interrupt strands one, it puts the mode back
-            # whenever the traceback lets go of it, so that has to be now.
+            # torch pops a mode inside a generator, which pushes it back when finalised. After an interrupt the
+            # traceback keeps that generator alive, so finalise it now, before the stack is restored.
             traceback.clear_frames(error.__traceback__)
         _set_stack(others)
         raise
 
 
 def active_modes() -> list[type]:
-    """The classes of the active modes, but for the one with which torch sets a default device."""
+    """The classes of the active modes, except the one behind `torch.set_default_device`."""
     return [type(mode) for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]
 
 
 def remove_modes(kind: type[TorchFunctionMode]) -> None:
-    """Clear this thread's stack of what a repeated interrupt, or one in compiled code, may have left there."""
+    """Remove modes of this class that a repeated interrupt, or one in compiled code, left on this thread's stack."""
     modes = _get_current_function_mode_stack()
     if any(isinstance(mode, kind) for mode in modes):
         _set_stack([mode for mode in modes if not isinstance(mode, kind)])

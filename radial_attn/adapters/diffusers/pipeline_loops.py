@@ -1,7 +1,7 @@
-"""Telling a pipeline's runtimes their step: from its progress bar, or in a loop that has none from the timesteps.
+"""Tracking a pipeline's denoising step from its progress bar, or from the timesteps if its loop has no bar.
 
-Every pipeline with a bar advances it once a step. The scheduler's own index is offset in video-to-video and missing in
-some, and guidance makes forwards a poor count.
+Every pipeline with a bar advances it once per step. The scheduler's `step_index` is offset in video-to-video and absent
+from some schedulers, and counting forwards fails because guidance makes several per step.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +13,11 @@ from radial_attn.adapters.diffusers.patch import Patch
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.runtime.run import Run
 
-Patches = Callable[[], Mapping[Any, Patch]]  # by transformer, those that serve a pipeline now
+Patches = Callable[[], Mapping[Any, Patch]]  # returns a pipeline's current patch for each transformer
 
 
 class _PipelineLoop:
-    """A `Loop` with a run in each runtime that serves its pipeline. It is open from when it is made."""
+    """A `Loop` that starts a `Run` in each of its pipeline's runtimes. Constructing it opens it."""
 
     def __init__(self, pipe: Any, patches: Patches, total: int) -> None:
         self.pipe, self.is_open, self._patches = pipe, True, patches
@@ -30,10 +30,10 @@ class _PipelineLoop:
         return self._follow().get(transformer)
 
     def start_forward(self, inputs: Mapping[str, Any]) -> None:
-        """A loop that is told its steps has no use for the arguments."""
+        """Do nothing. Only a loop without a progress bar needs the arguments."""
 
     def _follow(self) -> Mapping[Any, Patch]:
-        """Make the runs this thread's. One begins for any transformer that a step's callback has attached."""
+        """Resume the runs on this thread, and start one for any transformer that a step callback has attached."""
         for runtime, run in self._runs.items():
             runtime.resume(run)
         patches = self._patches()
@@ -43,7 +43,7 @@ class _PipelineLoop:
         return patches
 
     def _go_to(self, step: int, steps: int) -> None:
-        """The step that has ended counts, even if no call came in it."""
+        """Move to `step`. The report counts the step that has just ended, even if it made no attention call."""
         self._step, self._steps = step, steps
         for run in self._runs.values():
             run.tally.add_step(run.step)
@@ -60,7 +60,7 @@ class _PipelineLoop:
 
 
 class ProgressBar(_PipelineLoop):
-    """A pipeline's own progress bar, with the steps that it counts passed on."""
+    """Wraps a pipeline's progress bar, and passes each step that it counts to the runtimes."""
 
     def __init__(self, pipe: Any, patches: Patches, bar: Any, total: int) -> None:
         self._bar = self._entered = bar
@@ -87,7 +87,7 @@ class ProgressBar(_PipelineLoop):
             self._end(has_run=self._done == self._total)
 
     def __del__(self) -> None:
-        """A bar that is dropped without being closed must not leave its last step in force."""
+        """End the runs of a bar that was never closed, so that later forwards do not inherit its last step."""
         for run in self._runs.values():
             run.end()
 
@@ -123,7 +123,10 @@ class ChunkLoop(_PipelineLoop):
         self._end(has_run=error[0] is None)
 
     def start_forward(self, inputs: Mapping[str, Any]) -> None:
-        """A pyramid's next stage starts at the same timestep, and rounding can give two steps the same one."""
+        """Advance if the timestep, the latents' shape or the scheduler's index has changed.
+
+        The timestep alone is not enough: pyramid stages share one, and rounding can give two steps the same one.
+        """
         index, total = getattr(self.pipe.scheduler, "step_index", None), self._count_steps()
         previous, self._point = self._point, (float(inputs["timestep"].max()), inputs["hidden_states"].shape, index)
         is_next = previous is not None and previous != self._point

@@ -12,7 +12,7 @@ from radial_attn.families import built_in_family
 
 _NAMES = ("timestep", "timesteps", "t")
 _USUAL_RANGE = 1000.0, 0.0
-# By class, the timesteps of pure noise and of the finished video, for the models whose range is another.
+# The timesteps of pure noise and of the finished video, for the transformer classes that do not use the usual range.
 _RANGES = {
     "CosmosTransformer3DModel": (1.0, 0.0),
     "MochiTransformer3DModel": (0.0, 1000.0),
@@ -21,7 +21,7 @@ _RANGES = {
 
 
 def falling_timestep(transformer: Any, inputs: Mapping[str, Any]) -> float | None:
-    """The timestep of the noisiest sample or token, turned round if the model's rises. None if it cannot be read."""
+    """The noisiest sample's or token's timestep, flipped if necessary so that it decreases. None if unreadable."""
     given = next((inputs[name] for name in _NAMES if name in inputs), None)
     start, end = _range_of(transformer)
     if isinstance(given, Tensor) and given.numel() and _can_read(given):
@@ -32,7 +32,7 @@ def falling_timestep(transformer: Any, inputs: Mapping[str, Any]) -> float | Non
 
 
 def pure_noise_of(transformer: Any, first_timestep: float | None) -> float:
-    """The falling timestep of pure noise. A model that is not built in may count from 1, which its first step shows."""
+    """`falling_timestep` at pure noise. An unknown model whose first timestep is at most 1 uses the range 1 to 0."""
     if built_in_family(transformer) is None and first_timestep is not None and first_timestep <= 1:
         return 1.0
     return max(_range_of(transformer))

@@ -1,11 +1,11 @@
-"""Noticing a tokenizer that spoils every prompt, before attention gets the blame."""
+"""Warning about a broken tokenizer, whose bad videos users would otherwise blame on sparse attention."""
 
 import warnings
 from typing import Any
 
 
 def warn_if_spaces_are_lost(pipe: Any) -> None:
-    """transformers 5 reads HunyuanVideo's byte-level vocabulary by the rules of the class that its folder names."""
+    """transformers 5 loads HunyuanVideo's byte-level vocabulary with a tokenizer class that drops all spaces."""
     tokenizer = getattr(pipe, "tokenizer", None)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if tokenizer is None or backend is None or backend.token_to_id("Ġ") is None:  # a byte-level vocabulary's space

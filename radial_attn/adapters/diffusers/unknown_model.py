@@ -1,4 +1,4 @@
-"""What can be told of a transformer that has no family, and the `Family` that its user is given to fill in."""
+"""Inspecting a transformer that has no built-in `Family`, and writing a template of one for the user to complete."""
 
 import inspect
 import re
@@ -11,7 +11,8 @@ from radial_attn.errors import InputError
 from radial_attn.families.family import grid_of_latents
 from radial_attn.grid import TokenGrid
 
-_CHANNEL_NAMES = ("in_channels", "in_dim", "in_visual_dim", "out_channels")  # the last for inputs that are joined later
+# `out_channels` matches the latents of a model that concatenates its conditioning channels inside `forward`.
+_CHANNEL_NAMES = ("in_channels", "in_dim", "in_visual_dim", "out_channels")
 _CHANNEL_AXES = (1, 2, 4)
 
 _TEMPLATE = """\
@@ -25,7 +26,7 @@ radial_attn.apply(pipe, family=radial_attn.Family({name!r}, attention, grid))"""
 
 
 def possible_self_attention(transformer: nn.Module) -> dict[str, str]:
-    """By module name, the path with `*` of each module in a repeated block that may be the video's self-attention."""
+    """Map each candidate self-attention module's name to its path, with `*` in place of the block's number."""
     paths = {
         name: re.sub(r"(?<=\.)\d+(?=\.)", "*", name.replace("._orig_mod", ""))
         for name, module in transformer.named_modules()
@@ -35,7 +36,7 @@ def possible_self_attention(transformer: nn.Module) -> dict[str, str]:
 
 
 def video_of_latents(config: Any, inputs: Mapping[str, Any]) -> TokenGrid:
-    """The video's own tokens. Packed latents are refused, since they may hold conditioning that looks like video."""
+    """The grid of the video tokens. Packed latents are refused, since they may include conditioning tokens."""
     latents = next((value for value in inputs.values() if isinstance(value, Tensor)), None)
     shape = [] if latents is None else list(latents.shape)
     if len(shape) != 5:
@@ -47,7 +48,7 @@ def video_of_latents(config: Any, inputs: Mapping[str, Any]) -> TokenGrid:
 
 
 def why_unsearchable(transformer: nn.Module) -> str | None:
-    """Why its self-attention cannot be found, as far as that is known before it runs."""
+    """Why the model's self-attention cannot be found automatically, or None if nothing rules that out yet."""
     if not possible_self_attention(transformer):
         return "its repeated blocks have no attention module with a diffusers processor"
     config = getattr(transformer, "config", None)

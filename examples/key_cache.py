@@ -1,4 +1,4 @@
-"""What a new chunk costs as its history grows: python examples/key_cache.py [FRAMES ...]
+"""Time one autoregressive chunk as its KV cache grows: python examples/key_cache.py [FRAMES ...]
 
 The newest frames' queries attend a cache of keys, which is read in place from a larger buffer. Each row gives the
 share of blocks that the radial mask keeps, and the median milliseconds of dense and of radial attention.

@@ -24,7 +24,7 @@ LINES = {
 def plot(files: list[Path], output: Path) -> None:
     reports = [json.loads(file.read_text(encoding="utf-8")) for file in files]
     results = [result for report in reports for result in report["results"]]
-    # The first shape decides which are the same video at another length.
+    # Plot only the shapes that match the first one in everything but their number of frames.
     kind = {**results[0]["shape"], "frames": 0}
     times = {
         result["shape"]["frames"]: {timing["contender"]: timing["ms"] for timing in result["timings"]}

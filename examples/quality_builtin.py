@@ -1,7 +1,7 @@
 """Score the settings end to end on the built-in model: python examples/quality_builtin.py [--seeds 16] [--only ROW]
 
-Each video is set against the dense one from the same prompt and seed. The model is a small demonstration, so this is no
-evidence about large ones.
+Each video is compared with the dense one from the same prompt and seed. The model is a small demonstration, so the
+scores say nothing about large models.
 """
 
 import argparse

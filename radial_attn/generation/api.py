@@ -147,7 +147,7 @@ def generate_batch(
     if given.save_calibration is not None:
         raise InputError("--save-calibration saves one video's measurements; give --prompt, not --prompt-file")
     if given.query is not None:
-        raise InputError("--query draws on one video; give --prompt, not --prompt-file")
+        raise InputError("--query works on one video; give --prompt, not --prompt-file")
     prompts, job, folder = read_prompts(Path(prompt_file)), make_job(given, ranks), given.output or Path("videos")
     if ranks.leads:
         if folder.suffix.lower() in ENCODER_FLAGS and not folder.is_dir():

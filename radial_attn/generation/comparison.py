@@ -96,7 +96,7 @@ def compare(
     if ranks.count > 1:
         raise InputError("compare runs in one process; start it without torchrun")
     if given.query is not None:
-        raise InputError("compare draws no --query; use generate")
+        raise InputError("compare draws no --query picture; use generate for that")
     prompt, settings = checked_prompt(prompt, given), _all_settings(given.settings, also)
     jobs = [make_job(given, ranks)]
     jobs += [make_job(replace(given, settings=one, save_calibration=None), ranks) for one in settings[1:]]

@@ -113,7 +113,9 @@ class Options:
                 "--save-calibration saves what a recall budget measures; give --min-recall too, such as 0.9"
             )
         if "calibration" in self.settings:
-            raise InputError("with --calibration nothing is measured for --save-calibration; give one of them")
+            raise InputError(
+                "--calibration turns measuring off, so --save-calibration has nothing to save; give one of them"
+            )
         if self.save_calibration.suffix != ".safetensors":
             raise InputError(f"cannot write {str(self.save_calibration)!r}: end the name with .safetensors")
 

@@ -51,7 +51,7 @@ class RunFolder:
         """The progress of an earlier run, or None. Raises if that run's settings differ from `identity`."""
         if not self.state_file.exists():
             if self.lora.exists():
-                raise InputError(f"{str(self.lora)!r} has no checkpoint to carry on from, and would be lost; {_AFRESH}")
+                raise InputError(f"{str(self.lora)!r} has no checkpoint to resume from, and would be lost; {_AFRESH}")
             return None
         record = read_record(self.state_file, STATE_VERSION, "checkpoint", _AFRESH) or {}
         if not {"run", "step", "loss_before"} <= record.keys():

@@ -112,7 +112,7 @@ def test_each_of_them_is_in_a_batchs_names_and_records(generate, fp8_anywhere):
         ("wan", "--fp8-linears --dtype bfloat16", "need an NVIDIA GPU of sm89"),
         ("wan", "--step-cache 0", "--step-cache must be a finite number above 0"),
         ("wan", "--step-cache 5", "--step-cache must be at most 1"),
-        ("wan", "--step-cache 0.1 --video clip.mp4", "which forward is which"),
+        ("wan", "--step-cache 0.1 --video clip.mp4", "does not call cache_context"),
         ("hunyuan15", "--step-cache 0.1", "does not know the blocks"),
         ("wan_vace", "--step-cache 0.1", "control twice"),
     ],

@@ -58,7 +58,7 @@ class Schedule:
         if self.name in _MULTISTEP:
             return kind(prediction_type="flow_prediction", use_flow_sigmas=True, **self.changes)
         scheduler = kind(**self.changes)
-        # Even steps down from 1, on which distilled models are trained. diffusers would spend the last one near 0.
+        # Distilled models are trained on evenly spaced sigmas from 1. diffusers would put the last step near 0.
         scheduler.sigma_min = 1 / self.steps
         return scheduler
 

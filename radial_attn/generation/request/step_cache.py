@@ -22,11 +22,11 @@ def check_step_cache(checkpoint: Checkpoint, task: Task, ranks: Ranks) -> None:
 
 def _why_not(checkpoint: Checkpoint, task: Task, ranks: Ranks) -> str | None:
     if ranks.count > 1:
-        return "each process would choose for itself which blocks to skip, and they would wait for each other forever"
+        return "under torchrun the ranks could skip different blocks, and would then wait for each other forever"
     if checkpoint.family.side_attention:
         return f"diffusers' cache would add {checkpoint.family.name}'s control twice in a skipped step"
     if "cache_context" not in inspect.getsource(task.pipeline_class):
-        return f"{task.pipeline_class.__name__} does not tell diffusers' cache which forward is which"
+        return f"{task.pipeline_class.__name__} does not call cache_context, which diffusers' step cache needs"
     try:
         enable_step_cache(checkpoint.empty_transformer(), 1.0)
     except (ValueError, AttributeError, IndexError):

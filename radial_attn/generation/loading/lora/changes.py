@@ -81,7 +81,7 @@ class Changes:
         parts, first = dict(update.parts), next(iter(targets))
         height, width = sum(map(len, targets.values())), finder.shapes[first][1:].numel()
         inputs = {part: parts[part].shape[1:].numel() for part in ("down", "weight_diff") if part in parts}
-        if first == _WAN_PATCHES:  # an image-to-video model has the picture's channels after the video's
+        if first == _WAN_PATCHES:  # an image-to-video model has the image's channels after the video's
             if max(inputs.values(), default=0) > width:
                 self.for_images.append(update.layer)
                 parts = {part: parts[part] for part in parts.keys() & {"bias_diff"}}

@@ -18,7 +18,7 @@ class Dialect:
     Attributes:
         renames: Patterns and their replacements, applied in order. A function gets the match and the model's config.
             `to_{q,k,v}` in a replacement stands for several weights, which the tensor holds one after another.
-        row_orders: By a pattern for a file's name, the order in which the model has the tensor's equal parts.
+        row_orders: Maps a pattern for a tensor's name to the order in which the model stores its equal chunks.
         converter: The class whose converter of single files, in diffusers, takes the names that `renames` gives.
         lora_loader: The LoRA loader of diffusers that knows names which that converter lacks.
         wrappers: A pattern for modules that only hold other modules, and that some releases leave out of the names.
@@ -133,7 +133,7 @@ _COGVIDEOX = Dialect(
         (r"\.ff_proj\.", ".ff.net.0.proj."),
         (r"\.ff_out\.", ".ff.net.2."),
     ),
-    # The authors have the video's six modulations and then the text's. diffusers has attention's, then the MLP's.
+    # The original groups the modulations by video and text. diffusers groups them by attention and MLP.
     row_orders={r"adaLN_modulations\.": (0, 1, 2, 6, 7, 8, 3, 4, 5, 9, 10, 11)},
     # diffusers computes the fixed position tables, and the other two come from the framework's language models.
     unused=r"mixins\.pos_embed\.(freqs_sin|freqs_cos|pos_embedding)$|(word|position)_embeddings\.|embed_tokens\.",
@@ -247,7 +247,7 @@ _LLAMA = replace(
 _CLIP_EXTRAS = r"\.position_ids$|^(logit_scale$|text_projection|visual_projection)"
 _CLIP_VISION = Dialect(wrappers="vision_model", unused=rf"{_CLIP_EXTRAS}|^text_model\.")
 
-# By the name of the model's class. Kandinsky's authors use diffusers' names.
+# Keyed by the model's class name. Kandinsky's authors use diffusers' names.
 _DIALECTS = {
     "WanTransformer3DModel": _WAN,
     "WanVACETransformer3DModel": _WAN,

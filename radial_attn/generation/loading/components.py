@@ -83,8 +83,9 @@ class _Folder:
         paths = safetensors_of(checkpoint, name, variant)
         if not paths or checkpoint.config_of(name).get("quantization_config"):  # the library's own quantisation
             return cls(checkpoint, name, variant, None)
-        with _naming(checkpoint, name):
+        with naming_file(f"cannot load the model: the {name} of {checkpoint.source!r} is unreadable"):
             weights = read_stored(paths, Selection("transformer" if name in EXPERTS else name)).weights
+        with _naming(checkpoint, name):
             fit = Fit.of(weights, WeightFinder(empty_model(checkpoint, name)))
             fault = fit.fault(_fix(checkpoint, name))
             # `from_pretrained` renames some legacy weights outside the transformers, so a mismatch there is left to it.
@@ -114,7 +115,7 @@ def _fix(checkpoint: Checkpoint, name: str) -> str:
 
 
 def _naming(checkpoint: Checkpoint, name: str) -> AbstractContextManager[None]:
-    return naming_file(f"cannot load the model: the {name} of {checkpoint.source!r} cannot be used")
+    return naming_file(f"the {name} of {checkpoint.source!r} cannot be used")
 
 
 def _load_without_weights(checkpoint: Checkpoint, name: str) -> Any:

@@ -24,7 +24,7 @@ def check_backend(name: str, *needs: Feature) -> None:
     for feature in needs:
         if feature not in BACKENDS[name].features:
             able = ", ".join(other for other, backend in BACKENDS.items() if feature in backend.features)
-            other_way = "generate under torch.no_grad()" if feature is Feature.GRADIENTS else "do without that"
+            other_way = "generate under torch.no_grad()" if feature is Feature.GRADIENTS else "turn that option off"
             raise BackendError(f"backend {name!r} cannot run: {feature.value}; use auto, {able}, or {other_way}")
 
 
@@ -47,7 +47,7 @@ def choose_backend(name: str, problem: Problem) -> Backend[Any]:
 
 
 def why_no_gpu_kernel(problem: Problem) -> str | None:
-    """Why `auto` is left with plain torch on a GPU, if it is. The portable kernel asks least, so its reason counts."""
+    """Why `auto` falls back to plain torch on a GPU, or None. This is the portable kernel's reason."""
     if problem.device.type != "cuda" or choose_backend("auto", problem).gpu_kernels:
         return None
     portable = BACKENDS["triton"]

@@ -1,4 +1,4 @@
-"""What a backend is asked, what it declares that it can do, and what it must provide."""
+"""The backend interface: the description of a call, the optional features, and the methods to implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -18,7 +18,7 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 class Feature(Enum):
-    """Something beyond a plain forward pass that a call may need. Each value is the reason of a backend without it."""
+    """A capability beyond a plain forward pass. Each value is the error text for a backend that lacks it."""
 
     PER_HEAD = "it takes one layout for all heads, not one for each"
     LSE = "it returns no log-sum-exp"
@@ -33,7 +33,7 @@ class Feature(Enum):
 
 @dataclass(frozen=True)
 class Problem:
-    """What decides whether a backend can run a call. Lengths and strides never do."""
+    """The properties of a call that decide which backends can run it. Sequence lengths and strides never matter."""
 
     device: torch.device
     dtype: torch.dtype
@@ -52,7 +52,7 @@ class Problem:
 
 
 class Outcome(NamedTuple):
-    """A forward pass's two results, and the gradients that reach them."""
+    """The output and log-sum-exp of a forward pass, and their incoming gradients."""
 
     out: Tensor
     lse: Tensor
@@ -60,15 +60,15 @@ class Outcome(NamedTuple):
     lse_grad: Tensor
 
     def of_queries(self, queries: slice) -> "Outcome":
-        """The part for some of the tokens."""
+        """The same for a slice of the queries."""
         out, lse, out_grad, lse_grad = self
         return Outcome(out[:, queries], lse[..., queries], out_grad[:, queries], lse_grad[..., queries])
 
 
 class VarlenPlan(ABC):
-    """A `VarlenLayout` that a backend has made ready. The methods are like a `Backend`'s, but V has its own head size.
+    """A backend's plan for a `VarlenLayout`. Its methods are like a `Backend`'s, but V may have its own head size.
 
-    `kv_lengths` comes only with a single sequence.
+    `kv_lengths` is given only when the layout holds a single sequence.
     """
 
     @abstractmethod
@@ -93,7 +93,7 @@ class Backend(ABC, Generic[Plan]):
         rank: `auto` tries backends in rising order of this.
         exact: False if it quantises. `auto` then never takes it.
         runs_dense_steps: Whether a model's dense steps should use it, with a full layout, in place of torch.
-        gpu_kernels: False for plain torch, which is slow on a GPU. Recall and the far field then do without Triton too.
+        gpu_kernels: False for plain torch, which is slow on a GPU. Recall and summaries then use plain torch too.
     """
 
     name: str
@@ -164,11 +164,11 @@ class Backend(ABC, Generic[Plan]):
         raise NotImplementedError
 
     def plan_varlen(self, layout: VarlenLayout, q: Tensor, v: Tensor, gradients: bool) -> VarlenPlan:
-        """With `CAUSAL` or `PACKED`: a plan that refers to none of its arguments. With `gradients` it runs backward."""
+        """With `CAUSAL` or `PACKED`: a plan that refers to no argument. Only with `gradients` can it run backward."""
         raise NotImplementedError
 
     def plan_backward(self, layout: BlockLayout, q: Tensor, k: Tensor, scale: float) -> tuple[Plan, ...]:
-        """With `GRADIENTS`: a plan for each backward kernel. It is apart so that generation does not pay for it."""
+        """With `GRADIENTS`: a plan for each backward kernel. Inference never calls this."""
         raise NotImplementedError
 
     def backward(

@@ -36,7 +36,7 @@ _WORKSPACE_BYTES = 128 << 20  # the size that FlashInfer recommends
 class _Split:
     tokens: int  # the keys before this go to FlashInfer
     wrapper: Any  # None if no block lies there
-    unseen: Tensor | None  # the queries that keep nothing there, for which FlashInfer's output means nothing
+    unseen: Tensor | None  # the queries with no kept block there, for which FlashInfer's output is undefined
     tail: Tiles | None
     shrink: float  # multiplies both Q and K for the wrapper, whose scale makes up for it
 
@@ -44,7 +44,7 @@ class _Split:
 @dataclass(frozen=True)
 class _Plan:
     block: int
-    text_column: int  # where the text starts: any prompt's length lies past it, and so reuses one split
+    text_column: int  # where the text starts. Every prompt ends after it, so all prompt lengths share one split.
     split_at: Callable[[int], _Split]
 
 

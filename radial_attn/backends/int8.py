@@ -18,7 +18,7 @@ _Plan = tuple[TiledBackend, Tiles]
 class Int8(Backend[_Plan]):
     name = "int8"
     rank = 110
-    # Keys are quantised together, so a later chunk or another sequence would move the rounding of this one.
+    # Keys are quantised together, so one causal chunk or packed sequence would change another's rounding.
     features = frozenset(Feature) - {Feature.GRADIENTS, Feature.CAUSAL, Feature.PACKED}
     exact = False
     runs_dense_steps = True

@@ -1,4 +1,4 @@
-"""What backends ask of a machine, and how they hand it their inputs."""
+"""Checks of the GPU and the installed libraries, and helpers that prepare tensors for a device."""
 
 import functools
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ def why_trial_fails(backend: Backend[Any], problem: Problem) -> str | None:
     """Build and launch the backend's kernel on a tiny input, so that a failure shows before any real work."""
     try:
         full = BlockLayout.full(2 * max(128, problem.q_block, problem.kv_block), (problem.q_block, problem.kv_block))
-        # Another library's sparse kernel runs only where a block is skipped, and only up to the last column with one.
+        # Skip a block in the last column. Otherwise Sage and FlashInfer would not call their sparse kernels.
         mask = full.to_dense()
         mask[0, -1] = False
         x = torch.ones(1, full.tokens, 2, problem.head_dim, dtype=problem.dtype, device=problem.device)
@@ -74,7 +74,7 @@ def why_trial_fails(backend: Backend[Any], problem: Problem) -> str | None:
             for layout in (BlockLayout.from_dense(mask, full.tokens, full.block_size), full):
                 backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
     except torch.OutOfMemoryError:
-        raise  # says nothing about the backend, so it must not be remembered
+        raise  # this is not the backend's fault, so it must not be cached
     except Exception as error:
         return f"its kernel does not build or launch here ({one_line(error)})"
     return None
@@ -104,8 +104,8 @@ def packed(tensor: Tensor) -> Tensor:
 @contextmanager
 def working_on(device: torch.device) -> Iterator[None]:
     """Make `device` current and turn autocast off, as plans and kernels expect."""
-    # Unlike `torch.autocast`, this guard keeps no count that an interrupt could leave raised, which would make a later
-    # training run reuse stale casts of its weights.
+    # `torch.autocast` keeps a nesting count that an interrupt can leave raised, and a later training run would then
+    # reuse stale casts of its weights. This guard has no such count.
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), torch._C._DisableAutocast():
         yield
 

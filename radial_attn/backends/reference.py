@@ -56,7 +56,7 @@ class _Plan:
                     yield _Piece(rows, q_heads, kv_heads, keys[:count])
 
     def _cut(self, row: int) -> Iterator[tuple[slice, int]]:
-        """A block row in runs of queries that lie in one chunk, each with the end of the keys that it may see."""
+        """Split a block row into slices of queries within one causal chunk, each with the end of its visible keys."""
         layout = self.layout
         first, row_end = row * layout.q_block, min((row + 1) * layout.q_block, layout.q_tokens)
         history = layout.kv_tokens - layout.q_tokens
@@ -164,7 +164,7 @@ class Reference(Backend[_Plan]):
         return (_Plan(layout, upload(layout.indices, q.device)),)
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> _Plan:
-        """This backend walks the rows on the host, so it alone has to wait for the mask."""
+        """This backend loops over the rows on the host, so it has to copy the mask from the device."""
         block = problem.q_block, problem.kv_block
         layout = BlockLayout.from_dense(mask.squeeze(0).cpu(), q.shape[1], block, kv_tokens=k.shape[1])
         return _Plan(layout, upload(layout.indices, q.device))
@@ -196,7 +196,7 @@ class Reference(Backend[_Plan]):
 
 
 class _Sequences(VarlenPlan):
-    """One sequence after another."""
+    """Runs the packed sequences one after another."""
 
     def __init__(self, layout: VarlenLayout, device: torch.device) -> None:
         self.parts = []
@@ -225,7 +225,7 @@ class _Sequences(VarlenPlan):
 
 
 def _add_summaries(q: Tensor, summaries: Summaries, out: Tensor, lse: Tensor, scale: float) -> None:
-    """Add the pools to the output and the log-sum-exp over the kept blocks, in place."""
+    """Merge the summaries into the output and the log-sum-exp of the kept blocks, in place."""
     k, v = (x.transpose(1, 2).repeat_interleave(q.shape[2] // x.shape[2], dim=1) for x in (summaries.k, summaries.v))
     block_row = torch.arange(q.shape[1], device=q.device) // summaries.q_block
     for first in range(0, q.shape[1], _SUMMARY_ROWS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Bring Q, K and V into the range that another library's float16 arithmetic covers, with no wait on the host.
+"""Rescale Q, K and V into the range that SageAttention's float16 arithmetic covers, without a host sync.
 
 SageAttention and SpargeAttn cast V to float16, and some of their kernels sum 64 weighted values in it, so they overflow
 from about 1,000 on. They take the mean out of K in its own dtype, and they mask a key with a finite score, which a tiny

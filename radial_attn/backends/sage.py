@@ -83,7 +83,7 @@ class Sage(Backend[_Plan]):
                 inputs = q[one], k[one, :length], v[one, :length], scale
                 if length == 0:
                     out[one] = 0
-                elif plan.dense and length % 64 == 0:  # sageattention 1.0.6 gives weight to a ragged end's zero padding
+                elif plan.dense and length % 64 == 0:  # sageattention 1.0.6 attends to the zero padding of a short tile
                     attend_in_range(_dense, *inputs, v.dtype, out[one])
                 else:
                     attend_in_range(functools.partial(_sparse, plan), *inputs, torch.float16, out[one])
@@ -91,7 +91,7 @@ class Sage(Backend[_Plan]):
 
 
 def _why_no_libraries() -> str | None:
-    """All that is missing, so that nobody installs one library only to be told of the other."""
+    """Report both missing libraries at once, so that the user can install them together."""
     sparse = why_no_import(
         "spas_sage_attn",
         "it runs the sparse calls, and no extra brings it, so build it from https://github.com/thu-ml/SpargeAttn",

@@ -26,7 +26,7 @@ def time_call(call: Callable[[], object], device: torch.device) -> float:
 
 
 def least_time(call: Callable[[], object], device: torch.device, repeats: int = 2) -> float:
-    """The fewest milliseconds that a call takes, after one more that compiles and plans."""
+    """The shortest time of a call in milliseconds, after a warm-up call that compiles and plans."""
     with torch.no_grad():
         call()
         return min(time_call(call, device) for _ in range(repeats))

@@ -1,4 +1,4 @@
-"""What the backends that run our own kernels share."""
+"""The base class of the backends that run our own Triton and Gluon kernels."""
 
 import math
 from abc import abstractmethod
@@ -104,7 +104,7 @@ class TiledBackend(Backend[Tiles]):
         return self.backward_launcher(q.device)(q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale)
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Tiles:
-        """Every shape here is known beforehand: `indices` has room for all blocks, and the kept ones fill its start."""
+        """This needs no host sync: `indices` has room for all blocks, and the kept ones are packed at its start."""
         largest = self.config(q.device).forward
         height, width = math.gcd(problem.q_block, largest[0]), math.gcd(problem.kv_block, largest[1])
         mask = mask.repeat_interleave(problem.q_block // height, 1)[:, : ceil_div(q.shape[1], height)]
@@ -121,15 +121,15 @@ class TiledBackend(Backend[Tiles]):
 def tiles_of(layout: BlockLayout, largest: tuple[int, int], device: torch.device) -> Tiles:
     height, width = math.gcd(layout.q_block, largest[0]), math.gcd(layout.kv_block, largest[1])
     layout = layout.reblock((height, width))
-    # A spare entry gives a layout with no blocks an address too.
     lengths = layout.indptr.diff().view(-1, layout.rows)
+    # `indices` is padded by one entry, so that its pointer is valid even if no block is kept.
     arrays = layout.indptr, torch.nn.functional.pad(layout.indices, (0, 1)), _start_order(lengths)
     indptr, indices, order = (upload(array, device) for array in arrays)
     return Tiles(indptr, indices, order, height, width, layout.heads is not None)
 
 
 def _start_order(lengths: Tensor) -> Tensor:
-    """Unusually long rows (the text's) start first, so that none is left running alone at the end.
+    """The launch order of the rows. Unusually long ones, such as the text's, go first so that none runs alone last.
 
     The rest keep their order, because neighbouring rows read nearly the same keys and so share the cache.
     """

@@ -1,4 +1,4 @@
-"""The choice among the portable kernel's builds. It is timed once on each kind of GPU, and kept in Triton's cache."""
+"""Autotuning of the portable kernel. Its builds are timed once per GPU model, and the winner is cached on disk."""
 
 import hashlib
 import math
@@ -21,7 +21,7 @@ from radial_attn.kernels.configs import Build, portable_config
 from radial_attn.layout import BlockLayout
 
 _TOKENS, _HEADS = 8192, 16  # of the timed call. A shorter call is not worth the other builds' compilation.
-_FILE = "fastest-build-v1.txt"  # holds the build's place in the list
+_FILE = "fastest-build-v1.txt"  # in Triton's cache; holds the index of the fastest build
 _MOST_ERROR = 0.01  # between two builds, whose rounding differs by about 0.002
 _PLAIN, _GLUON = "radial_attn.kernels.portable.forward", "radial_attn.kernels.sm80.forward"
 _chosen: dict["_Trial", Build] = {}
@@ -79,7 +79,7 @@ class _Trial:
         return repr((torch.cuda.get_device_name(self.device), triton.__version__, code, self))
 
     def time_of(self, first: Build, build: Build) -> float:
-        """Infinite if the build fails, or if its result is not the first one's: it may never have run here."""
+        """Infinite if the build fails or disagrees with `first`. It may be untested on this GPU, so that is checked."""
         from triton import OutOfResources
 
         from radial_attn.kernels.portable.forward import attention
@@ -95,7 +95,7 @@ class _Trial:
         except OutOfResources:  # another release of Triton may lay shared memory out differently
             return math.inf
         except torch.OutOfMemoryError:
-            raise  # says nothing about the build, so it must not be remembered
+            raise  # this is not the build's fault, so it must not be cached
         except Exception as error:  # a compiler can fail in any way
             _pass_over(f"{build} does not compile here ({one_line(error)})")
             return math.inf

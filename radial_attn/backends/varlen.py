@@ -1,7 +1,7 @@
 """How the tiled backends run causal and packed calls.
 
-A long sequence's whole blocks go to the backend's own kernel. Everything else goes to one launch of the varlen kernel,
-which carries on from that result.
+The fully visible blocks of a long sequence run on the backend's main kernel. One launch of the varlen kernel then
+merges all the remaining tiles into that result.
 """
 
 import math

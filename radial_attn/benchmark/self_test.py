@@ -43,14 +43,14 @@ def check_on_this_machine(backend: Backend[Any], problem: Problem) -> Verdict:
         has_own_kernels = Feature.FAR_FIELD in backend.features and backend.gpu_kernels
         if has_own_kernels and not quality_agrees(backend.name, q, k, v, layout, 2 * limit):
             return Verdict(
-                True, "FAILED: its far field or recall is wrong; do without far_field, measure and min_recall"
+                True, "FAILED: its summaries or recall are wrong; do not use far_field, measure or min_recall"
             )
         if (
             Feature.ADAPTIVE in backend.features
             and backend.gpu_kernels
             and not adaptive_agrees(backend, q, k, v, 2 * limit)
         ):
-            return Verdict(True, "FAILED: its adaptive attention is wrong; do without that pattern")
+            return Verdict(True, "FAILED: its adaptive attention is wrong; do not use quality or pattern='adaptive'")
     except Exception as failure:
         return Verdict(True, f"FAILED: {one_line(failure)}")
     return Verdict(False, f"ok, error {error:.1e} against float32")
@@ -66,7 +66,7 @@ def quality_agrees(backend: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockL
 
 
 def adaptive_agrees(backend: Backend[Any], q: Tensor, k: Tensor, v: Tensor, limit: float) -> bool:
-    """Whether it agrees with plain torch on the blocks that it chose, and is no further from dense than they allow."""
+    """Whether the backend matches plain torch on the blocks that it selected, and stays near dense attention."""
     q, k, v = (x[:, : 4 * BLOCK + 77, :1] for x in (q, k, v))
     got, want, scale = torch.zeros_like(q), torch.ones_like(q), q.shape[3] ** -0.5
     for part in arrange(q, k, v, None, AdaptiveRule(0.5, trailing=77), scale, backend):

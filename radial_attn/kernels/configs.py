@@ -8,9 +8,9 @@ class Build(NamedTuple):
 
     Attributes:
         warps: For a tile of 128 queries. With 4, each fragment of K and V that a warp reads serves twice the queries.
-        stages: Those of the main loop's pipeline.
+        stages: The depth of the main loop's software pipeline.
         keys: How many of a tile's keys are multiplied at a time. Fewer leave registers for the queries of 4 warps.
-        turn: How many of them one turn of the main loop takes, and so one stage holds.
+        turn: The keys in one iteration of the main loop, and so in one pipeline stage.
         gluon: Whether it is the Gluon kernel of `sm80/`, which needs Triton 3.6, instead of the plain one.
     """
 
@@ -35,7 +35,7 @@ class TileConfig(NamedTuple):
         dkv: Keys and queries in a tile of the kernel of K's and V's gradients.
         warps: For a tile of 128 queries, the fewest that hold it without spilling.
         tma: Whether tiles can be loaded by TMA.
-        builds: Those of the portable forward kernel that are timed on first use. Short calls take the first.
+        builds: The builds of the portable forward kernel that are timed on first use. Short calls take the first.
         int8_builds: The same for 8-bit Q and K.
     """
 
@@ -52,7 +52,7 @@ class TileConfig(NamedTuple):
 SM90 = TileConfig(64, forward=(128, 128), dq=(128, 128), dkv=(128, 64), warps=4, tma=True)
 SM90_STAGES = 3  # the tiles of K, and of V, that are in flight. No more fit beside Q in shared memory.
 
-GLUON_BUILD = Build(4, 1, 32, turn=32, gluon=True)  # with 64 keys in a turn, it spills
+GLUON_BUILD = Build(4, 1, 32, turn=32, gluon=True)  # it spills registers with 64 keys per iteration
 
 _SM80 = TileConfig(
     32,

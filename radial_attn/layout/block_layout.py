@@ -297,6 +297,6 @@ def _check_csr(indptr: Tensor, indices: Tensor, rows: int, columns: int) -> None
     if len(indices) and (indices.min() < 0 or indices.max() >= columns):
         raise InputError(f"indices must be block columns from 0 to {columns - 1}")
     out_of_order = indices[1:] <= indices[:-1]
-    out_of_order[indptr[(indptr > 0) & (indptr < len(indices))] - 1] = False  # a new row starts afresh
+    out_of_order[indptr[(indptr > 0) & (indptr < len(indices))] - 1] = False  # indices may drop where a new row starts
     if out_of_order.any():
         raise InputError("indices must rise within each row, with no repeats")

@@ -14,7 +14,7 @@ Count = TypeVar("Count", int, Tensor)
 
 
 class TileRows(NamedTuple):
-    """Square tiles that start afresh with each sequence, in compressed sparse rows. With heads, their rows follow on.
+    """Square tiles aligned to each sequence's start, in compressed sparse rows. Per-head rows are concatenated.
 
     Attributes:
         row_bounds: The first token of each row of tiles, and then the end of the last.
@@ -92,12 +92,12 @@ class VarlenLayout:
 
 
 def chunk_end(place: Count, causal: int) -> Count:
-    """The end of the chunk that holds a place among the keys."""
+    """The end of the causal chunk that contains the key position `place`."""
     return (place // causal + 1) * causal
 
 
 def split_at_chunks(layout: BlockLayout, causal: int | None) -> tuple[BlockLayout, BlockLayout]:
-    """The blocks that all their queries see whole, and the rest."""
+    """Split a layout into the blocks that causality leaves fully visible, and the rest."""
     head, row, column = _entries(layout)
     is_whole = torch.ones_like(row, dtype=torch.bool)
     if causal is not None:

@@ -15,8 +15,8 @@ from radial_attn.ops.operators import device_layout_attention_op, sparse_attenti
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_MOST_HEADS = 128  # of a language model. A few tokens with that many heads are a real call.
-_FAR_MORE = 4
+_MOST_HEADS = 128  # A language model can have this many, even in a call with only a few tokens.
+_HEADS_PER_TOKEN = 4
 
 
 @overload
@@ -76,8 +76,8 @@ def sparse_attention(
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
         backend: `"auto"` takes the fastest exact backend. A named one runs or raises `BackendError`.
         return_lse: Also return the natural log of each softmax denominator, `[batch, heads, tokens]`.
-        far_field: The skipped blocks also take part, through pools of similar keys. That is closer to dense attention,
-            so it is wrong for a mask that must hide keys. It has no gradients.
+        far_field: The skipped blocks also take part, through summaries of similar keys. That is closer to dense
+            attention, so it is wrong for a mask that must hide keys. It has no gradients.
         causal: A query sees only its own chunk of this many tokens, and the earlier ones. Chunks count from the first
             key, and the last query stands at the last key, whatever `kv_lengths` is. 1 is ordinary causal attention.
 
@@ -128,7 +128,7 @@ def check_causal(causal: int | None) -> int | None:
 
 
 def check_call(q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float | None) -> float:
-    """Raise unless these fit each other, and return the scale."""
+    """Check the shapes, dtypes and devices of a call, and return the softmax scale."""
     _check_tensors(q, k, v)
     if kv_lengths is not None:
         _check_lengths(kv_lengths, q)
@@ -146,7 +146,7 @@ def refined_attention(
     far_field: bool,
     choice: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """For arguments that are known to fit. With `choice`, head `h` runs the layout's head `choice[h]`."""
+    """For arguments that are already checked. With `choice`, head `h` runs the layout's head `choice[h]`."""
     setting = "far_field" if far_field else "min_recall"
     check_backend(backend, Feature.FAR_FIELD if far_field else Feature.HEAD_CHOICE)
     if needs_gradients(q, k, v):
@@ -225,12 +225,12 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def check_axes(q: Tensor, k: Tensor, most_heads: int = _MOST_HEADS) -> None:
-    """Refuse tensors, with or without a batch axis, that have their heads before their tokens as torch's attention has.
+    """Refuse tensors whose heads come before their tokens, as in torch's attention. The batch axis is optional.
 
-    They show by more than `most_heads` heads, and far more heads than either the queries or the keys have tokens.
+    The sign of that mistake is more than `most_heads` heads, and several times as many heads as tokens.
     """
     tokens, heads = max(q.shape[-3], k.shape[-3]), max(q.shape[-2], k.shape[-2])
-    if heads > most_heads and heads >= _FAR_MORE * tokens:
+    if heads > most_heads and heads >= _HEADS_PER_TOKEN * tokens:
         batch, swap = ("batch, ", "1, 2") if q.dim() == 4 else ("", "0, 1")
         raise InputError(
             f"q {list(q.shape)} and k {list(k.shape)} would have {heads} heads of only {tokens} tokens. Tensors are "

@@ -51,6 +51,6 @@ class DenseSample(NamedTuple):
         return (got - dense).norm() / dense.norm().clamp(min=torch.finfo(torch.float32).tiny)
 
     def recall(self, lse: Tensor) -> Tensor:
-        """From the log-sum-exp over the kept blocks: `[heads, 1]`, for the batch's lowest item."""
+        """Each head's recall, `[heads, 1]`, from the sparse call's log-sum-exp. It is the minimum over the batch."""
         kept = (lse[:, :, self.queries] - self.lse).exp().float().masked_fill(self.is_padding[:, None], torch.nan)
         return kept.nanmean(2).amin(0).clamp(max=1)[:, None]

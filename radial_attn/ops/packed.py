@@ -90,7 +90,7 @@ def packed_attention(
         A contiguous `[all tokens, heads, v_head_dim]`. Padding, and a query that sees no key, get zeros.
 
     Raises:
-        InputError: The offsets fall or overrun, or the tensors and layouts do not fit them or each other.
+        InputError: The offsets decrease or overrun, or the tensors and layouts do not fit them or each other.
         BackendError: The named backend cannot run this call on this machine.
 
     Example:

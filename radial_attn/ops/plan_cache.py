@@ -1,4 +1,4 @@
-"""The cache of backends' plans. A plan is made once for a layout and a device, and goes when the layout does."""
+"""The cache of backends' plans. A plan is made once for a layout and a device, and is freed with the layout."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -13,11 +13,11 @@ from radial_attn.backends.base import Plan
 from radial_attn.grid import ceil_div
 from radial_attn.layout import BlockLayout
 
-# Keyed by the storage of a layout's `indices`, which the aliases that autograd saves also have.
+# Keyed by the storage of a layout's `indices`, because autograd saves only an alias of that tensor.
 _plans = WeakIdKeyDictionary()
 
-# Defines an operator that keeps plans. torch.compile's CUDA graphs must go round it: they would take a plan's memory
-# for their own, and would replay one layout's kernels after the layout, which lies on the CPU, had changed.
+# Defines an operator that keeps plans. torch.compile must leave it out of CUDA graphs, which would reuse a plan's
+# memory, and would replay the old layout's kernels after the layout, a CPU tensor, had changed.
 planning_op = functools.partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
 

@@ -27,8 +27,8 @@ def sampled_recall(
 ) -> Tensor:
     """Every head's recall under each of the layout's heads: float32 `[heads, the layout's heads or 1]`.
 
-    The queries come from the tokens `range(*among)`, and the batch's lowest item counts. The layout is square, with
-    blocks of 64 or 128, and the tensors may end before it does. Without `use_kernels`, it is plain torch.
+    The queries come from the tokens `range(*among)`, and the result is the minimum over the batch. The layout is
+    square, with blocks of 64 or 128, and may be longer than the tensors. `use_kernels` selects Triton over torch.
     """
     geometry = layout.indptr, layout.indices, layout.tokens, layout.kv_block
     return _recall_op(q.detach(), k.detach(), *geometry, *among, kv_lengths, scale, use_kernels)
@@ -84,7 +84,7 @@ def _shape(q: Tensor, k: Tensor, indptr: Tensor, indices: Tensor, tokens: int, b
 
 
 def _block_scores(q: Tensor, k: Tensor, lengths: Tensor, block: int, scale: float) -> Tensor:
-    """The twin of `kernels/portable/block_scores.py` in plain torch."""
+    """The plain torch version of `kernels/portable/block_scores.py`."""
     wide = torch.promote_types(q.dtype, torch.float32)
     queries = (q.to(wide) * scale).unflatten(2, (k.shape[2], -1))
     padding = torch.arange(k.shape[1], device=k.device) >= lengths[:, None]

@@ -9,7 +9,7 @@ _PERIOD, _STRIDE = 1597, 987  # Fibonacci numbers, whose ratio spreads multiples
 def spread(count: int, among: Tensor | int, device: torch.device | str) -> Tensor:
     """One index from each of `count` equal parts of `range(among)`.
 
-    The place within the part varies, since a fixed stride can land on the same spot of every frame.
+    The offset within each part varies, since a fixed stride can land on the same spot of every frame.
     """
     part = torch.arange(count, device=device)
     return (part * _PERIOD + part * _STRIDE % _PERIOD) * among // (count * _PERIOD)

@@ -1,7 +1,7 @@
-"""The far field: the keys that a layout skips take part in the softmax through pools of similar keys.
+"""The summaries for `far_field`, through which the keys that a layout skips still take part in the softmax.
 
-Each head's keys are pooled around evenly spread seed keys. A block row then sees each pool as one more key, the pool's
-mean, with its mean value, counted as many times as the row skips members of it.
+Each head's keys are clustered around evenly spaced seed keys. A cluster's summary is its mean key and mean value. A
+block row attends to each summary as one extra key, weighted by the number of the cluster's keys that the row skips.
 """
 
 from dataclasses import dataclass
@@ -16,17 +16,17 @@ from radial_attn.kernels.common.launch import SUMMARY_TILE, Summaries, key_count
 from radial_attn.layout import BlockLayout
 from radial_attn.ops.sampling import spread
 
-_KEPT_KEYS_PER_CLUSTER = 64  # so the far field's products are the same small share of the work at every length
+_KEPT_KEYS_PER_CLUSTER = 64  # so the summaries are the same small share of the work at every length
 _FEWEST_CLUSTERS = 512  # half as many gain about half as much on the built-in model
 _TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class SummaryPlan:
-    """The part of the work that depends on the layout alone. The tensors are on the device."""
+    """The part of building summaries that depends only on the layout. The tensors are on the device."""
 
     skipped: Tensor  # bool [the layout's heads or 1, rows, columns], padded to an aligned number of columns
-    clustered_columns: Tensor  # bool: whether any row skips it; the text and a sink frame thus stay out of the pools
+    clustered_columns: Tensor  # bool: the columns that some row skips, so not those of the text or a sink frame
     clustered: Tensor  # those columns' tokens
     unpadded_seeds: Tensor  # what `seeds` gives for an item with no padding
     q_block: int
@@ -47,14 +47,14 @@ class SummaryPlan:
         return cls(skipped, columns, clustered, seeds, layout.q_block, layout.kv_block)
 
     def seeds(self, lengths: Tensor) -> Tensor:
-        """`[batch, pools]`: tokens from all over the pooled ones that are not padding."""
+        """The seed token of each cluster, `[batch, clusters]`, spread evenly over the valid clustered tokens."""
         valid = torch.searchsorted(self.clustered, lengths.long())
         return self.clustered[spread(len(self.unpadded_seeds), valid[:, None], lengths.device)]
 
     def summarise(
         self, k: Tensor, v: Tensor, kv_lengths: Tensor | None, heads: int, choice: Tensor | None, use_kernels: bool
     ) -> Summaries:
-        """For `heads` query heads. With kernels the means have K's dtype, and without they have at least 32 bits."""
+        """The summaries for `heads` query heads, in K's dtype with `use_kernels` and otherwise in at least float32."""
         wide, lengths = torch.promote_types(k.dtype, torch.float32), key_counts(kv_lengths, k)
         if kv_lengths is None:
             seeds = k[:, self.unpadded_seeds].contiguous()
@@ -69,25 +69,25 @@ class SummaryPlan:
         slots, order = slots.flatten().sort(stable=True)
         starts = torch.searchsorted(slots, torch.arange(half_norms.numel() + 1, dtype=slots.dtype, device=k.device))
         k, v = (clustering.means(x, slots, order, starts) if use_kernels else _means(x, order, starts) for x in (k, v))
-        # bfloat16 has the range that float16 lacks, and its rounding of a count is nothing beside the pooling itself.
+        # bfloat16 has the range that float16 lacks, and rounding a count matters far less than the clustering does.
         log_weights = self._counts(members.to(torch.bfloat16 if use_kernels else wide), choice).to(wide).log2_()
         log_weights = log_weights.expand(-1, -1, heads // k.shape[2], -1, -1).flatten(1, 2).contiguous()
         return Summaries(k, v, log_weights, self.q_block)
 
     def _counts(self, members: Tensor, choice: Tensor | None) -> Tensor:
-        """The keys of each pool that each block row skips, `[batch, K's heads, the group or 1, rows, pools]`."""
+        """How many keys of each cluster each block row skips, `[batch, kv_heads, group or 1, rows, clusters]`."""
         skipped = self.skipped if choice is None else self.skipped[choice]
         skipped = skipped.unflatten(0, (members.shape[1] if len(skipped) > 1 else 1, -1))
         return skipped.to(members.dtype) @ members[:, :, None]
 
 
-# The twins of `kernels/portable/pooling.py`, in plain torch.
+# The plain torch versions of the kernels in `kernels/portable/clustering.py`.
 
 
 def _assign(
     k: Tensor, seeds: Tensor, half_norms: Tensor, clustered_columns: Tensor, lengths: Tensor, kv_block: int
 ) -> tuple[Tensor, Tensor]:
-    """Each key's slot, `[batch, heads, tokens]`, and the members from each column, `[batch, heads, columns, pools]`."""
+    """Each key's slot, `[batch, heads, tokens]`, and the member counts, `[batch, heads, columns, clusters]`."""
     batch, heads, clusters = half_norms.shape
     seeds = seeds.permute(0, 2, 3, 1).to(half_norms.dtype)
     nearest = [
@@ -103,7 +103,7 @@ def _assign(
 
 
 def _means(x: Tensor, order: Tensor, starts: Tensor) -> Tensor:
-    """The mean over each pool, `[batch, pools, heads, dim]`. Unlike `index_add_`, this repeats on a GPU."""
+    """Each cluster's mean, `[batch, clusters, heads, dim]`. Unlike `index_add_`, this is deterministic on a GPU."""
     batch, _, heads, dim = x.shape
     rows = x.transpose(1, 2).flatten(0, 2).to(torch.promote_types(x.dtype, torch.float32))
     return F.embedding_bag(order, rows, starts, mode="mean")[:-1].view(batch, heads, -1, dim).transpose(1, 2)

@@ -42,13 +42,13 @@ def ring_attention(
     scale: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """`sparse_attention` on a sequence that is dealt out to several ranks, all of which must call it.
+    """`sparse_attention` on a sequence that is sharded across several ranks, all of which must call it.
 
     Args:
         q: `[batch, tokens, heads, head_dim]`: this rank's video tokens and then any text, which all ranks have.
         k: Shaped like `q`, and likewise `v`.
         layout: That of the whole sequence.
-        shards: How the video tokens are dealt out.
+        shards: How the video tokens are sharded.
         degree: The number of segments. It divides the ranks, and those of one segment share its heads.
         kv_lengths: As for `sparse_attention`, counted in the whole sequence; and likewise `scale` and `backend`.
 

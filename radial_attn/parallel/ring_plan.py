@@ -13,10 +13,10 @@ from radial_attn.layout.block_layout import BlockLayout, offsets
 
 
 class Hop(NamedTuple):
-    """One segment's queries over the keys that they keep of another segment.
+    """One step of the ring: a segment's queries, and the keys of another segment that they attend to.
 
     Attributes:
-        keys: Those keys' places in the whole sequence, in rising order.
+        keys: Those keys' positions in the whole sequence, in rising order.
         layout: Over those keys alone.
     """
 
@@ -49,14 +49,14 @@ class RingPlan:
         return cls(layout, mask, (0, *cuts.tolist(), layout.tokens))
 
     def keys(self, receiver: int, sender: int) -> Tensor:
-        """The places of the sender's keys that some query of the receiver keeps."""
+        """The positions of the sender's keys that some query of the receiver keeps."""
         block = self.layout.kv_block
         kept = self._part(receiver, sender).any(0).any(0).repeat_interleave(block)
         start, end = self.ends[sender : sender + 2]
         return start + kept[: end - start].nonzero()[:, 0]
 
     def hop(self, receiver: int, sender: int, heads: slice = slice(None)) -> Hop | None:
-        """None if the receiver keeps none of the sender's keys. `heads` chooses among a layout's own."""
+        """None if the receiver keeps none of the sender's keys. `heads` slices a per-head layout."""
         if not len(keys := self.keys(receiver, sender)):
             return None
         part, queries = self._part(receiver, sender), self.ends[receiver + 1] - self.ends[receiver]

@@ -1,7 +1,7 @@
 """Ulysses sequence parallelism around any attention function (Jacobs et al., arXiv 2309.14509).
 
-Between attention calls, each rank holds a slice of the video tokens and all of the text. For attention the ranks trade
-that for all of the tokens and a slice of the heads. Slices may be uneven, so no count has to divide by the ranks.
+Between attention calls, each rank holds a slice of the video tokens and all of the text. For attention, an all-to-all
+gives it all tokens of a slice of the heads. Slices may be uneven, so the ranks need not divide the tokens or heads.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from radial_attn.errors import InputError
+from radial_attn.ops.attention import needs_gradients
 
 _Range = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Shards:
-    """How the video tokens are dealt out to the ranks of a process group; None is the default group."""
+    """How the video tokens are sharded across the ranks of a process group. None is the default group."""
 
     sizes: tuple[int, ...]
     rank: int
@@ -46,7 +47,7 @@ class Shards:
     def gather(self, tensor: Tensor) -> Tensor:
         """`[batch, this rank's tokens, ...]` to `[batch, all video tokens, ...]`, on every rank."""
         mine = tensor.transpose(0, 1)
-        joined = self._trade([mine] * len(self.sizes), [size * mine[0].numel() for size in self.sizes])
+        joined = self._all_to_all([mine] * len(self.sizes), [size * mine[0].numel() for size in self.sizes])
         return joined.view(-1, *mine.shape[1:]).transpose(0, 1).contiguous()
 
     def attend(
@@ -65,7 +66,7 @@ class Shards:
         With `cuts`, it gets only one of the segments into which they cut the video, and the text goes with the last.
         Each segment then has its own run of consecutive ranks, which share its heads.
         """
-        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        if needs_gradients(q, k, v):
             raise InputError("sequence parallelism has no gradients; run it under torch.no_grad()")
         if q.shape != k.shape or q.shape != v.shape or q.shape[1] < self.size:
             raise InputError(
@@ -86,7 +87,7 @@ class Shards:
             part[end - count : end] for count, end in zip(pieces, accumulate(pieces), strict=True) for part in parts
         ]
         arriving = self._overlaps(segments[segment])
-        joined = self._trade(sent, [count * batch * heads[share] * dim for count in arriving])
+        joined = self._all_to_all(sent, [count * batch * heads[share] * dim for count in arriving])
         joined = joined.view(sum(arriving), batch, heads[share], dim)
         if tokens > self.size and segment == len(segments) - 1:
             joined = torch.cat([joined, parts[share][self.size :]])
@@ -101,7 +102,9 @@ class Shards:
         lengths[-1] += text
         shapes = [(batch, length, count, dim) for length in lengths for count in heads]
         counts = [batch * length * count * dim for _, length, count, _ in shapes]
-        parts = [part.view(shape) for part, shape in zip(self._trade(sent, counts).split(counts), shapes, strict=True)]
+        parts = [
+            part.view(shape) for part, shape in zip(self._all_to_all(sent, counts).split(counts), shapes, strict=True)
+        ]
         rows = [torch.cat(parts[first : first + len(heads)], dim=2) for first in range(0, len(parts), len(heads))]
         return torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
 
@@ -110,7 +113,7 @@ class Shards:
         slices = pairwise([0, *accumulate(self.sizes)])
         return [max(0, min(end, segment[1]) - max(start, segment[0])) for start, end in slices]
 
-    def _trade(self, parts: list[Tensor], counts: list[int]) -> Tensor:
+    def _all_to_all(self, parts: list[Tensor], counts: list[int]) -> Tensor:
         """Send `parts[r]` to rank `r`, and return the `counts[r]` numbers from each rank `r`, end to end."""
         sizes = [part.numel() for part in parts]
         sent, start = parts[0].new_empty(sum(sizes)), 0
@@ -123,5 +126,5 @@ class Shards:
 
 
 def deal(count: int, ranks: int) -> list[int]:
-    """Each rank's share of `count` things."""
+    """Split `count` into one size for each rank, as evenly as possible."""
     return [count // ranks + (rank < count % ranks) for rank in range(ranks)]

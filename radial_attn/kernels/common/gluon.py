@@ -20,7 +20,7 @@ class HeadRows(NamedTuple):
 
     order: gl.tensor
     q: gl.tensor
-    q_stride: gl.tensor  # between tokens; the channels adjoin
+    q_stride: gl.tensor  # between tokens; the channel stride is 1
     out: gl.tensor
     out_stride: gl.tensor
 

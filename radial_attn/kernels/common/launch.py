@@ -14,7 +14,7 @@ class Tiles(NamedTuple):
 
     indptr: Tensor
     indices: Tensor
-    order: Tensor  # for each of the layout's heads, its rows in the order that they should start
+    order: Tensor  # for each of the layout's heads, its rows in launch order
     height: int  # a tile's queries, or its keys if the layout is transposed
     width: int
     per_head: bool
@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     def with_head_choice(self, choice: Tensor) -> "Tiles":
         """The tiles with which head `h` runs this layout's head `choice[h]`. They share `indices`.
 
-        The chosen heads' rows no longer adjoin, so each head keeps its own last offset, and `order` is padded to match.
+        The chosen heads are not adjacent in `indices`, so each has its own end offset, and `order` is padded to match.
         """
         indptr = self.indptr.unfold(0, self.rows + 1, self.rows)[choice].flatten()
         order = torch.nn.functional.pad(self.order[choice], (0, 1)).contiguous()[:, :-1]
@@ -76,7 +76,7 @@ class VarlenTiles(NamedTuple):
 
 
 def _size_arguments(q: Tensor, k: Tensor, kv_lengths: Tensor | None, unread: Tensor) -> dict[str, Tensor | int]:
-    """One compiled kernel serves calls with and without lengths, so `unread` stands in for those that are not given."""
+    """One compiled kernel serves calls with and without lengths, so `unread` is a dummy pointer for the latter."""
     return {
         "kv_lengths": unread if kv_lengths is None else clamp_lengths(kv_lengths, k.shape[1]),
         "has_lengths": int(kv_lengths is not None),
@@ -88,9 +88,10 @@ def _size_arguments(q: Tensor, k: Tensor, kv_lengths: Tensor | None, unread: Ten
 
 
 class Slope(NamedTuple):
-    """How the pools' values move with the query, to first order, for one batch item. It is the same for all pools.
+    """A first-order correction of the summaries' values for each query. A head's summaries all share it.
 
-    With `x = q @ matrix - offset`, each pool's value gains `size * x / sqrt(1 + |x|^2)`, which never exceeds `size`.
+    With `x = q @ matrix - offset`, `size * x / sqrt(1 + |x|^2)` is added to each summary's value. Its norm is at most
+    `size`. It is for one batch item.
     """
 
     matrix: Tensor  # contiguous [heads, padded dim, padded dim]
@@ -99,23 +100,23 @@ class Slope(NamedTuple):
 
 
 class Summaries(NamedTuple):
-    """The far field as extra keys. Their number is a multiple of 128."""
+    """Extra keys and values, each of which stands for a group of skipped keys in the softmax."""
 
-    k: Tensor  # [batch, pools, K's heads, dim]
+    k: Tensor  # [batch, summaries, kv_heads, dim]
     v: Tensor
-    log_weights: Tensor  # contiguous [batch, heads, block rows, pools]: log2 of how many members the row skips
+    log_weights: Tensor  # contiguous [batch, heads, block rows, summaries], in base 2; added to the scores
     q_block: int
-    slope: Slope | None = None  # the kernels take one exactly when they reorder
+    slope: Slope | None = None  # the GPU kernels take one if and only if they are given a `Reordering`
 
 
 class Reordering(NamedTuple):
-    """Has a forward kernel gather its queries and scatter its output, for one batch item.
+    """A permutation of one batch item's queries. The forward kernel gathers Q and scatters its output through it.
 
-    The tiles' rows then count places, and their `order` is one list of `head * rows + row` for all heads.
+    The tiles' rows then refer to the permuted queries, and `Tiles.order` lists `head * rows + row` for all heads.
     """
 
-    order: Tensor  # int32 [heads, at least whole tiles of places]: the query at each place
-    out: Tensor  # shaped like Q, with adjoining channels
+    order: Tensor  # int32 [heads, queries padded to whole tiles or more]: the query at each permuted position
+    out: Tensor  # shaped like Q, with a channel stride of 1
 
     def argument(self, q: Tensor) -> tuple[object, ...]:
         """Three pointers, each followed by its strides. It is flat, as Triton 3.6 fails on nested tuples here."""
@@ -139,7 +140,7 @@ def key_counts(kv_lengths: Tensor | None, k: Tensor) -> Tensor:
 
 
 def pad_head_dim(dim: int) -> int:
-    """The width of the portable kernels' tiles for a head size."""
+    """A head size rounded up to what the portable kernels take: a power of two, and at least 32."""
     return max(32, 1 << (dim - 1).bit_length())
 
 
@@ -148,7 +149,7 @@ def new_lse(q: Tensor) -> Tensor:
 
 
 def suits_tma(tensor: Tensor) -> bool:
-    """Whether TMA can read `tensor` where it lies: it needs rows that start on 16-byte boundaries."""
+    """Whether TMA can read `tensor` without a copy: it needs rows that start on 16-byte boundaries."""
     outer = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
     return (
         tensor.data_ptr() % 16 == 0

@@ -13,7 +13,7 @@ _MEAN_SAMPLES = 512
 
 
 class Int8Keys(NamedTuple):
-    """`keys * scales + mean` is close to K. A tile that reaches past the valid keys holds its slid window."""
+    """`keys * scales + mean` is close to K. The last tile is shifted back to end at the last valid key (see `Row`)."""
 
     keys: Tensor  # int8 [batch, whole tiles of tokens, heads, padded dim]
     scales: Tensor  # float32 [batch, heads, tiles]
@@ -28,9 +28,9 @@ def to_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def int8_step(largest: tl.tensor) -> tl.tensor:
-    """The value of one int8 unit, for data whose magnitudes reach `largest`. NaN and infinity come through.
+    """The quantisation scale for data whose magnitudes reach `largest`. NaN and infinity propagate.
 
-    The product of two is never 0, which would turn a masked score of minus infinity into NaN.
+    The epsilon keeps the product of two scales above 0. A zero would turn a masked score of `-inf` into NaN.
     """
     return largest * (1.0 / 127.0) + 1e-15
 
@@ -72,7 +72,7 @@ def _quantize(
 def quantize_keys(
     k: Tensor, kv_lengths: Tensor | None, tile: int, padded_dim: int, mean: Tensor | None = None
 ) -> Int8Keys:
-    """`mean` is that of other keys, with which these share a softmax."""
+    """Pass `mean` to centre these keys like others that share their softmax, as summaries do."""
     batch, tokens, heads, dim = k.shape
     lengths, tiles = key_counts(kv_lengths, k), triton.cdiv(tokens, tile)
     if mean is None:

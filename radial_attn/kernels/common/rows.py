@@ -8,7 +8,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
-# The kernels first weigh a row's scores against the largest score in its edge tile, and so skip the running
+# The kernels first subtract a *frozen* maximum, the largest score in the row's edge tile, and so track no running
 # maximum. float32 sums and bfloat16 weights share an exponent range, so this loses nothing until a later score lies
 # about 100 powers of two higher. A row whose sum passes this limit is done again with a running maximum.
 FROZEN_SUM_LIMIT = tl.constexpr(2.0**100)
@@ -18,15 +18,15 @@ class Row(NamedTuple):
     """The key tiles of one row.
 
     Only a row's last tile can reach past the valid keys, so kernels take that *edge* tile outside their main loop.
-    Its window is slid back to end at the last valid key. Padding is thus never loaded, which matters because a zero
-    weight would not cancel a NaN in V.
+    Its window is shifted back to end at the last valid key. Padding is thus never loaded, which matters because a
+    zero weight would not cancel a NaN in V.
     """
 
     inner: tl.tensor  # points at the columns of the other tiles
     count: tl.tensor  # how many of those there are
     edge: tl.tensor  # the edge tile's column, or -1 if the row has no key
     edge_at: tl.tensor  # the token where its window starts; negative ones load as zeros
-    edge_skip: tl.tensor  # how many keys at the start of the window are not the tile's own
+    edge_skip: tl.tensor  # how many keys at the start of the window belong to the tile before, and must be masked
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def read_row(indptr: tl.tensor, indices: tl.tensor, entry: tl.tensor, length: tl
 
 @triton.jit
 def overflowed_rows(acc_sizes: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
-    """1 for each row that outgrew its frozen maximum. A NaN row sum comes from the inputs, and a second pass keeps it.
+    """1 for each row that outgrew its frozen maximum. A NaN row sum comes from the inputs, so it is not flagged.
 
     `acc_sizes` holds the sum of the magnitudes in each row of the accumulator.
     """

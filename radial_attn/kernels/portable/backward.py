@@ -1,7 +1,7 @@
 """The backward pass in plain Triton.
 
-One kernel walks the layout's rows for dQ, and another walks its columns for dK and dV. Both work the weights out
-afresh, and in return no two programs write to one place, so the gradients are the same on every run.
+One kernel walks the layout's rows for dQ, and another walks its columns for dK and dV. Both recompute the
+attention weights. In return, no two programs write to the same address, so the gradients are deterministic.
 """
 
 from typing import Any
@@ -124,7 +124,7 @@ def dkv_kernel(
             k_acc = tl.dot(ds.to(q.dtype), q, k_acc)
 
     key = k_tile * KEYS + tl.arange(0, KEYS)
-    valid = key[:, None] < length  # whatever padding holds has stayed in its own rows
+    valid = key[:, None] < length  # garbage in padded keys affects only their own rows, which are zeroed
     store_tile(k_grad, tl.where(valid, k_acc * scale, 0.0), batch, kv_head, key, kv_tokens, kv_heads, DIM)
     store_tile(v_grad, tl.where(valid, v_acc, 0.0), batch, kv_head, key, kv_tokens, kv_heads, DIM)
 

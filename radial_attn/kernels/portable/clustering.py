@@ -1,6 +1,6 @@
-"""The far field's pools in plain Triton: which one each key joins, and each one's mean.
+"""Clustering for `far_field` in plain Triton: assign each key to its nearest seed, and average each cluster.
 
-A pool's *slot* is its number among those of all batch items and heads. Keys in no pool get the slot after the last.
+A cluster's *slot* is its index across all batch items and heads. Keys in no cluster get the slot after the last.
 """
 
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def _assign(
         seeds = load_tile(HeadSlice(seed_source, batch, head), first, None, CLUSTERS, DIM, PADDED_DIM, TMA)
         scores = tl.dot(keys, seeds.T) - tl.load(half_norms + first)[None, :]
         nearness = tl.max(scores, 1)
-        nearer = nearness > best  # never for NaN, so a key that holds one joins the first pool
+        nearer = nearness > best  # never for NaN, so a key that holds one joins the first cluster
         best, cluster = tl.where(nearer, nearness, best), tl.where(nearer, first, cluster)
         best_scores = tl.where(nearer[:, None], scores, best_scores)
     cluster += tl.min(tl.where(best_scores == best[:, None], tl.arange(0, CLUSTERS)[None, :], CLUSTERS - 1), 1)
@@ -106,7 +106,7 @@ def _sum_runs(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """One pool can hold a tenth of the keys, so each whole run of `_RUN` members gets a program of its own."""
+    """One cluster can hold a tenth of the keys, so each aligned run of `_RUN` members is summed by its own program."""
     run = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + run * _RUN).to(tl.int64)
     if (slot == tl.load(slots + run * _RUN + _RUN - 1)) & (slot != spare):
@@ -132,7 +132,7 @@ def _mean(
     slot = tl.program_id(0).to(tl.int64)
     batch_head = slot // clusters
     start, end = tl.load(starts + slot), tl.load(starts + slot + 1)
-    if start == end:  # it gets no weight; a real key in its place keeps int8's scale for the tile tight
+    if start == end:  # an empty cluster has no weight; copying a real key keeps the tile's int8 scale small
         start = tl.load(starts + batch_head * clusters)
         end = tl.minimum(start + 1, tl.load(starts + batch_head * clusters + clusters))
     first_run, end_run = tl.cdiv(start, _RUN), end // _RUN
@@ -186,7 +186,7 @@ def assign(
 
 
 def means(x: Tensor, slots: Tensor, order: Tensor, starts: Tensor) -> Tensor:
-    """Each pool's members are summed in a fixed order, with no atomics, so the result repeats bit for bit."""
+    """Each cluster's members are summed in a fixed order, with no atomics, so the result repeats bit for bit."""
     batch, tokens, heads, dim = x.shape
     count, runs, padded = len(starts) - 1, len(slots) // _RUN.value, pad_head_dim(dim)
     clusters = count // (batch * heads)

@@ -36,7 +36,7 @@ def _per_row(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _factor(q_factor: tl.tensor, k_scales: "tl.tensor | None", column: tl.tensor) -> tl.tensor:
-    """What turns the products with one key tile into base-2 scores."""
+    """The factor that turns one key tile's dot products into base-2 scores."""
     return q_factor if k_scales is None else q_factor * tl.load(k_scales + column)
 
 
@@ -53,7 +53,7 @@ def _edge_qk(
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """The products with `STEP` keys of the edge tile, from its key `first` on."""
-    if q.dtype == tl.int8:  # int8 keys were stored with the window already slid
+    if q.dtype == tl.int8:  # int8 keys were stored with the edge window already shifted
         keys = load_tile(k, tl.maximum(row.edge, 0) * KEYS + first, None, STEP, DIM, q.shape[1], TMA)
     else:
         keys = load_tile(k, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
@@ -65,7 +65,7 @@ def _edge_qk(
 def _online_softmax(
     qk: tl.tensor, factor: tl.tensor, acc: tl.tensor, row_sum: tl.tensor, row_max: tl.tensor, FROZEN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax: a tile's weights, and the running values brought to the same reference."""
+    """One step of the online softmax: a tile's weights, and the running sums rescaled to the new maximum."""
     if not FROZEN:
         new_max = tl.maximum(row_max, tl.max(qk, 1) * factor)
         rescale = tl.exp2(row_max - new_max)
@@ -90,14 +90,14 @@ def _mainloop(
     TMA: tl.constexpr,
     FROZEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
+    """One pass over the row: the weighted sum of V, the sum of the weights, and the maximum that was subtracted."""
     acc, row_sum = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0], 4], tl.float32)
     edge_factor = _factor(q_factor, k_scales, tl.maximum(row.edge, 0))
-    # The window's last keys are always the edge tile's own.
+    # The last keys of the shifted window are never masked, so they give a finite maximum.
     row_max = tl.max(_edge_qk(q, k, row, length, KEYS - STEP, KEYS, STEP, DIM, TMA), 1) * edge_factor
     row_max = tl.where(row.edge < 0, 0.0, row_max)
 
-    # A column that was loaded a turn ahead costs no stage, so that every stage holds tiles of K and V.
+    # Load each column index one iteration ahead. An indirect load would take a pipeline stage from K and V.
     upcoming = 0 if TMA else tl.load(row.inner, mask=row.count > 0, other=0)
     upcoming_factor = _factor(q_factor, k_scales, upcoming)
     TURNS: tl.constexpr = KEYS // TURN
@@ -115,7 +115,7 @@ def _mainloop(
             values = load_tile(v, at, None, STEP, DIM, q.shape[1], TMA)
             acc = tl.dot(p.to(values.dtype), values, acc)
 
-    # Before the loop, the edge's tiles would hold their shared memory throughout it.
+    # The edge tile comes last. If it came first, it would hold shared memory throughout the main loop.
     for first in tl.range(0, KEYS, STEP, num_stages=1):
         qk = _edge_qk(q, k, row, length, first, KEYS, STEP, DIM, TMA)
         p, acc, row_sum, row_max = _online_softmax(qk, edge_factor, acc, row_sum, row_max, FROZEN)
@@ -208,7 +208,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89.
 
-    Under a `reordering`, the log-sum-exp stays in the order of the places.
+    Under a `reordering`, the log-sum-exp stays in the permuted order.
     """
     if build.gluon:
         from radial_attn.kernels.sm80 import forward

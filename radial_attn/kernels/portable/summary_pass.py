@@ -1,4 +1,4 @@
-"""The far field for the portable kernel: a second pass, which adds the pools to a finished softmax."""
+"""A second pass after the portable forward kernel, which merges the summaries into its output and log-sum-exp."""
 
 import math
 from typing import Any

@@ -79,7 +79,7 @@ def reordered_rows(
     PADDED_DIM: tl.constexpr,
     OF_OUTPUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to the tile of Q or of the output from place `at` on, and which of them lie inside the tensor."""
+    """Pointers to the tile of Q or of the output at permuted position `at`, and the mask of the valid ones."""
     AT: tl.constexpr = 5 if OF_OUTPUT else 2
     head, channel = head.to(tl.int64), tl.arange(0, PADDED_DIM)[None, :]
     token = tl.load(reordering[0] + head * reordering[1] + at + tl.arange(0, TOKENS))[:, None]

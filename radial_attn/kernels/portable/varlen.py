@@ -1,7 +1,7 @@
-"""Attention over tiles that start at any token, in which each query has its own end of the keys.
+"""Attention over tiles that may start at any token, with a separate limit on the visible keys for each query.
 
-It serves packed sequences, and the tiles that the edge of a causal chunk runs through. The other kernels leave both to
-these, so that their inner loops need no mask.
+It serves packed sequences, and the tiles that straddle the boundary of a causal chunk. Handling both here keeps masks
+out of the other kernels' inner loops.
 """
 
 from typing import Any
@@ -102,7 +102,7 @@ def varlen_kernel(
         stop, key = tl.minimum(stop, length), at + tl.arange(0, SIDE)
         k = load_tile(HeadSlice(k_source, batch, head // group), at, stop, SIDE, DIM, PADDED_DIM, False)
         v = load_tile(HeadSlice(v_source, batch, head // group), at, stop, SIDE, V_DIM, PADDED_V_DIM, False)
-        if CAUSAL:  # a zero weight would not cancel a later chunk's NaN, so it goes in afterwards, where it is seen
+        if CAUSAL:  # 0 * NaN would leak a later chunk's NaN, so zero it here and restore it below where visible
             finite = _is_finite(v)
             first_broken = tl.minimum(first_broken, tl.min(tl.where(finite, _NO_KEY, key[:, None]), 0))
             v = tl.where(finite, v, tl.zeros_like(v))
@@ -166,7 +166,7 @@ def varlen_dq_kernel(
         stop, key = tl.minimum(stop, length), at + tl.arange(0, SIDE)
         k = load_tile(HeadSlice(k_source, batch, head // group), at, stop, SIDE, DIM, PADDED_DIM, False)
         v = load_tile(HeadSlice(v_source, batch, head // group), at, stop, SIDE, V_DIM, PADDED_V_DIM, False)
-        if CAUSAL:  # a query that sees such a key has terms that are not finite
+        if CAUSAL:  # hide non-finite keys; a query that really sees one gets NaN through its softmax terms
             k = tl.where(_is_finite(k), k, tl.zeros_like(k))
         p = tl.exp2((tl.dot(q, k.T) + score_term[:, None]) * (scale * LOG2_E))
         ds = tl.where(key[None, :] < key_end[:, None], p * (tl.dot(grad, v.T) + value_term[:, None]), 0.0)
@@ -227,7 +227,7 @@ def varlen_dkv_kernel(
             v_acc = tl.dot(p.to(q.dtype), grad, v_acc)
             k_acc = tl.dot(ds.to(q.dtype), q, k_acc)
 
-    valid = key[:, None] < stop  # whatever padding gives has stayed in its own rows
+    valid = key[:, None] < stop  # garbage in padded keys affects only their own rows, which are zeroed
     _store_rows(k_grad, tl.where(valid, k_acc * scale, 0.0), batch, kv_head, key, end, kv_tokens, kv_heads, DIM)
     _store_rows(v_grad, tl.where(valid, v_acc, 0.0), batch, kv_head, key, end, kv_tokens, kv_heads, V_DIM)
 

@@ -28,7 +28,7 @@ def _stream(source: gl.tuple, batch: gl.tensor, head: gl.tensor, TURN: gl.conste
 def _tokens(
     reordering: gl.tuple, head: gl.tensor, q_tile: gl.tensor, QUERIES: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.tensor:
-    """A column of the tile's queries."""
+    """The token index of each of the tile's queries, as a column vector."""
     place = q_tile * QUERIES + gl.arange(0, QUERIES, gl.SliceLayout(1, LAYOUT))[:, None]
     return gl.load(head_rows_of(reordering, head).order + place) if len(reordering) > 0 else place
 
@@ -113,7 +113,7 @@ def attention(
     turn: int,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles have 64 or 128 queries and two or more turns of keys, and the head size is 64 or 128."""
+    """Tiles have 64 or 128 queries and at least `2 * turn` keys, and the head size is 64 or 128."""
     batch, _, heads, dim = q.shape
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, dim) if int8 else (k, None, None)
@@ -140,7 +140,7 @@ def _source(tensor: Tensor, turn: int) -> tuple[object, ...]:
     """A pointer, and its strides between batch items, heads and tokens.
 
     A thread copies 16 bytes at a time, which Triton allows only if the address and the strides are multiples of 16.
-    Offsets within a turn are 32-bit.
+    Offsets within `turn` tokens are 32-bit.
     """
     strides = tma_geometry(tensor)[1][:3]
     aligned = tensor.stride(3) == 1 and not any(n % 16 for n in (tensor.data_ptr(), *strides))

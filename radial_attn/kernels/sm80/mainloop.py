@@ -14,11 +14,11 @@ ROWS = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
 
 
 class Stream(NamedTuple):
-    """One head of K or V, and the buffer that holds a turn's keys of it."""
+    """One head of K or V, and the buffer that holds one iteration's tokens of it."""
 
     tile: Shared
     base: gl.tensor
-    stride: gl.tensor  # between tokens; the channels adjoin
+    stride: gl.tensor  # between tokens; the channel stride is 1
 
 
 @gluon.constexpr_function
@@ -95,18 +95,18 @@ def mainloop(
     KEYS: gl.constexpr,
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
+    """One pass over the row: the weighted sum of V, the sum of the weights, and the maximum that was subtracted."""
     TURN: gl.constexpr = k.tile.shape[0]
     TURNS: gl.constexpr = KEYS // TURN
     gl.static_assert(TURNS >= 2)
-    edge_k_at = row.edge_at if k_scales is None else row.edge * KEYS  # int8 keys were stored with the window slid
+    edge_k_at = row.edge_at if k_scales is None else row.edge * KEYS  # int8 keys were stored already shifted
     _fetch(k, edge_k_at, True)
     factor = q_factor * _key_scale(k_scales, gl.maximum(row.edge, 0))
     at = gl.load(row.inner, mask=row.count > 0, other=-1) * KEYS
     state = (
         gl.full(q.shape, 0, gl.float32, PRODUCT),
         thread_sums(gl.full([q.shape[0], TURN], 0, gl.float32, PRODUCT)),
-        gl.full([q.shape[0]], -1e38, gl.float32, ROWS),  # finite, since a whole turn may be masked
+        gl.full([q.shape[0]], -1e38, gl.float32, ROWS),  # finite, since a whole iteration may be masked
     )
     for first in range(0, KEYS, TURN):
         _swap(v, row.edge_at + first, True)
@@ -117,7 +117,7 @@ def mainloop(
 
     turns, upcoming = row.count * TURNS, at + TURN
     k_scale = _key_scale(k_scales, gl.maximum(at, 0) // KEYS)
-    for j in range(turns):  # scales are fetched one turn ahead and columns two, so that no load is waited for
+    for j in range(turns):  # prefetch scales one iteration ahead and columns two, to hide their latency
         _swap(v, at, False)
         qk = _products(q, k.tile)
         _swap(k, upcoming, False)
@@ -126,7 +126,7 @@ def mainloop(
         later = gl.minimum(j + 2, turns - 1).to(gl.uint32)
         at, upcoming = upcoming, gl.load(row.inner + later // TURNS) * KEYS + (later % TURNS * TURN).to(gl.int32)
         state = _accumulate(qk, factor, v.tile, state, FROZEN)
-    async_copy.wait_group(0)  # the last turn fetched its own keys again
+    async_copy.wait_group(0)  # the last iteration fetched its own keys again
     sync_threads()
     acc, row_sum, row_max = state
     return acc, gl.convert_layout(gl.sum(row_sum, 1), ROWS), row_max

@@ -1,4 +1,4 @@
-"""The backward pass for Hopper (sm90), with the two kernels of `portable/backward.py` and the roles of `forward.py`.
+"""The backward pass for Hopper (sm90), with the dQ and dK/dV kernels of `portable/backward.py`, warp-specialised.
 
 In each kernel a warpgroup holds 64 rows of two tensors, while one warp streams tiles of the other two past it.
 """
@@ -38,7 +38,7 @@ class _TileCoord(NamedTuple):
     batch: gl.tensor
     head: gl.tensor  # for the key kernel, the first query head that shares `kv_head`
     kv_head: gl.tensor
-    token: gl.tensor  # the first one held
+    token: gl.tensor  # the first query or key that this program owns
 
 
 class _Column(NamedTuple):
@@ -206,7 +206,7 @@ def _dkv_consumer(
     for member in range(column.group):
         score_terms, value_terms = terms_of(all_terms, first_batch_head + member, q_tokens)
         start, end = _span(column, member)
-        # Score terms are fetched one tile ahead and tiles' numbers two, so that no load is waited for.
+        # Prefetch score terms one tile ahead and tile indices two, to hide their latency.
         tile, next_tile = _tile(column, start, end), _tile(column, start + 1, end)
         score_term = _tile_terms(score_terms, tile)
         for j in range(start, end):
@@ -229,7 +229,7 @@ def _dkv_consumer(
             step += 1
 
     token = coord.token + 64 * GROUP
-    # Whatever padding holds has stayed in its own rows.
+    # Garbage in padded keys affects only their own rows, which are zeroed.
     valid = (token + gl.arange(0, 64, gl.SliceLayout(1, product_layout(DIM))) < length)[:, None]
     store_epilogue(
         pipelines.k, GROUP, gl.where(valid, k_acc * scale, 0.0), targets[0], coord.batch, coord.kv_head, token

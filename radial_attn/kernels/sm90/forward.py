@@ -2,7 +2,7 @@
 
 A program owns one tile of queries in one head. One warp loads the row's K and V tiles by TMA (`_producer`). Each
 warpgroup owns 64 of the queries (`_consumer`), and starts the next score product before the current value product has
-finished (`mainloop.py`). The far field's pools follow the row as a few more tiles.
+finished (`mainloop.py`). Any summaries follow the row's keys as a few more tiles.
 """
 
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def _produce_row(
 ) -> None:
     k, v = sources[1], sources[2]
     KEYS: gl.constexpr = k.block_shape[2]
-    # int8 keys were stored with the edge window already slid.
+    # int8 keys were stored with the edge window already shifted.
     producer_load(
         pipelines.k, step, k, coord.batch, coord.kv_head, row.edge * KEYS if k.dtype == gl.int8 else row.edge_at
     )
@@ -87,7 +87,7 @@ def _produce_row(
 
 @gluon.jit
 def _tiles(row: Row, summaries: SummaryTiles) -> gl.tensor:
-    """How many one pass takes."""
+    """The number of K or V tiles that one pass loads."""
     return row.count + 1 + (summaries.count + len(summaries.slope) // 2 if len(summaries) > 0 else 0)
 
 
@@ -144,7 +144,7 @@ def _consumer(
 
 @gluon.jit
 def _int8_queries(tile: Shared, k_mean: gl.tensor, SCORES: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Q as int8 in registers, the value of one unit in each row, and each row's product with K's removed mean."""
+    """Q as int8 in registers, each row's scale, and each row's dot product with the mean subtracted from K."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 4)
     q = tile.load(OPERAND).to(gl.float32)
     step = int8_step(gl.max(gl.abs(q), 1))
@@ -219,16 +219,12 @@ def attention_kernel(
     if log_weights is not None:
         log_weights += (batch_head.to(gl.int64) * gl.cdiv(q_tokens, q_block) + coord.token // q_block) * summary_count
         summary_scales += batch_head // group * (summary_count // KEYS)
-        sources, summaries = (
-            (q, k, v, summary_k, summary_v),
-            SummaryTiles(summary_count // KEYS, log_weights, summary_scales, ()),
-        )
+        sources = q, k, v, summary_k, summary_v
+        summaries = SummaryTiles(summary_count // KEYS, log_weights, summary_scales, ())
     if slope_matrix is not None:
         slope = slope_offset + head * v.block_shape[3], slope_size + head
-        sources, summaries = (
-            (q, k, v, summary_k, summary_v, slope_matrix),
-            SummaryTiles(summary_count // KEYS, log_weights, summary_scales, slope),
-        )
+        sources = q, k, v, summary_k, summary_v, slope_matrix
+        summaries = SummaryTiles(summary_count // KEYS, log_weights, summary_scales, slope)
 
     pipelines = Pipelines(
         Pipeline(new_tiles(v, GROUPS, 64), (), ()) if len(reordering) > 0 else new_pipeline(q, GROUPS, 1),
@@ -274,19 +270,17 @@ def attention(
         scale,
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
-        **(
-            {}
-            if summaries is None
-            else _summary_arguments(summaries, tiles.width, padded_dim, k_mean if int8 else None)
-        ),
+        **_summary_arguments(summaries, tiles.width, padded_dim, k_mean if int8 else None),
         **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim}),
     )
     return out.contiguous() if reordering is None else out, lse
 
 
 def _summary_arguments(
-    summaries: Summaries, width: int, padded_dim: int, int8_mean: Tensor | None
+    summaries: Summaries | None, width: int, padded_dim: int, int8_mean: Tensor | None
 ) -> dict[str, object]:
+    if summaries is None:
+        return {}
     keys, scales = summaries.k, summaries.log_weights  # only int8 reads the scales
     if int8_mean is not None:
         keys, scales, _ = quantize_keys(keys, None, width, padded_dim, int8_mean)

@@ -1,4 +1,4 @@
-"""The Hopper forward kernel's inner loops: one warpgroup's pass over its row of keys, and then over the pools."""
+"""The Hopper forward kernel's inner loops: one warpgroup's pass over its row of keys, and then over the summaries."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Pipelines(NamedTuple):
 
 
 class SummaryTiles(NamedTuple):
-    """A row's pools. With no far field, the kernel is compiled with an empty tuple in its place."""
+    """A row's summaries. Without any, the kernel is compiled with an empty tuple in its place."""
 
     count: gl.tensor  # of tiles
     log_weights: gl.tensor
@@ -41,7 +41,7 @@ def mainloop(
     step: gl.tensor,
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One pass over the row: the weighted sum of V, the sum of the weights, and the score that has weight 1."""
+    """One pass over the row: the weighted sum of V, the sum of the weights, and the maximum that was subtracted."""
     KEYS: gl.constexpr = pipelines.k.tiles.shape[3]
     DIM: gl.constexpr = pipelines.v.tiles.shape[4]
     INT8: gl.constexpr = q.dtype == gl.int8
@@ -50,7 +50,7 @@ def mainloop(
     unused = gl.zeros([64, KEYS], gl.int32 if INT8 else gl.float32, product_layout(KEYS, q.dtype.primitive_bitwidth))
 
     factor = q_factor
-    if INT8:  # scales are fetched one tile ahead and their columns two, so that no load is waited for
+    if INT8:  # prefetch scales one tile ahead and their columns two, to hide their latency
         factor = q_factor * gl.load(k_scales + gl.maximum(row.edge, 0))
         k_scale = gl.load(k_scales + _column(row, 0))
         column = _column(row, 1)
@@ -58,7 +58,7 @@ def mainloop(
     consumer_release(pipelines.k, step)
     own = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :] >= row.edge_skip
     scores = gl.where(own, _as_float(qk, SCORES), float("-inf"))
-    # In a row with no key, the first pool sets the maximum, or overflows a frozen one.
+    # In a row with no key, the first summary sets the maximum, or overflows a frozen one.
     row_max = gl.where(row.edge < 0, -1e38, gl.max(scores, 1) * factor)
     p = gl.where(own, gl.exp2(scores * factor[:, None] - row_max[:, None]), 0.0)
     row_sum = thread_sums(p)
@@ -89,7 +89,7 @@ def mainloop(
             acc *= per_row(rescale, acc)
         operand = gl.convert_layout(p.to(operand.dtype), WEIGHTS)
 
-    if len(summaries) > 0:  # the first tile's are fetched under the row's last product
+    if len(summaries) > 0:  # load the first tile's log-weights while the row's last product runs
         log_weights = gl.load(summaries.log_weights + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES)))
     acc = warpgroup_mma(operand, consumer_wait(pipelines.v, step + row.count), acc)
     consumer_release(pipelines.v, step + row.count)
@@ -122,7 +122,7 @@ def _add_summaries(
     step: gl.tensor,
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The rest of a pass. Its products do not overlap: sharing a pipeline with the row's loop slows that loop."""
+    """Add the summaries to the row. Their products are not overlapped, because that would slow the main loop."""
     acc, row_sum, row_max = state
     KEYS: gl.constexpr = unused.shape[1]
     SCORES: gl.constexpr = product_layout(KEYS)

@@ -19,7 +19,7 @@ Descriptor: TypeAlias = tma.tensor_descriptor
 
 
 class Pipeline(NamedTuple):
-    """Both sides count the tiles that have passed, and that `step` gives the stage and the barriers' phase."""
+    """A ring buffer of tiles. Producer and consumers count tiles in `step`, which gives the stage and the phase."""
 
     tiles: Shared
     full: Shared
@@ -28,7 +28,7 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
-    """Make none that the kernel does not use.
+    """Allocate and initialise mbarriers. Never allocate one that the kernel does not use.
 
     Triton gives an unused barrier's memory to another buffer, while the GPU still treats it as a barrier. A switch to
     another process then corrupts that buffer, or hangs.

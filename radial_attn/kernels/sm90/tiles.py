@@ -25,12 +25,12 @@ def pad_dim(dim: int) -> int:
 
 def launch_options(tiles: Tiles) -> dict[str, int]:
     groups = tiles.height // 64
-    # The warps trade registers after the start. With one warpgroup, two programs fit an SM.
+    # Registers move from the producer to the consumers after launch. With one warpgroup, two programs fit an SM.
     return {"GROUPS": groups, "num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "enable_fp_fusion": True}
 
 
 def aligned_like(tensor: Tensor) -> Tensor:
-    """An empty tensor of the same shape that TMA can reach."""
+    """An empty tensor of the same shape that is aligned for TMA."""
     dim = tensor.shape[3]
     buffer = tensor.new_empty((*tensor.shape[:3], dim + -dim % 8))
     return buffer[..., :dim] if dim % 8 else buffer

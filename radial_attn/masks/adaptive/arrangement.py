@@ -1,4 +1,4 @@
-"""`Arrangement`: a few heads of one batch item, with their tokens in order and their blocks chosen."""
+"""`Arrangement`: a few heads of one batch item, with their tokens sorted by similarity and their blocks selected."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from radial_attn.masks.adaptive import plain
 from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, SLOPE_PIECES
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 
-_MEMORY_SHARE = 0.48  # of Q, K and V together, for the heads that are arranged at once
+_MEMORY_SHARE = 0.48  # the scratch memory allowed, as a share of the size of Q, K and V together
 
 
 def problem_of(q: Tensor) -> Problem:
@@ -28,11 +28,11 @@ class Arrangement:
     """Each query head has its own order of the keys, even where heads share them. Tensors have a batch of one.
 
     Attributes:
-        q: The queries of `heads`, in their old order.
-        k: The keys in order, for each of those heads, and likewise `v`.
-        q_order: `[heads, at least the queries]`, the token at each place, and likewise `k_order`.
+        q: The queries of `heads`, in the original order.
+        k: The sorted keys, for each of those heads, and likewise `v`.
+        q_order: `[heads, at least the queries]`, the token at each sorted position, and likewise `k_order`.
         counts: The item's `Counts`, on the device.
-        pools: The summaries. Those of a kept block have a log-weight of `-inf`.
+        summaries: One for each run of keys. Those in a kept block have a log-weight of `-inf`.
         tiles: The kept blocks, for a backend with GPU kernels.
     """
 
@@ -59,7 +59,7 @@ class Arrangement:
         return F.pad(kept, (0, columns - kept.shape[2]), value=True)
 
     def exact_keys(self, query: int) -> Tensor:
-        """Boolean `[heads, keys]`: those that this query attends to exactly. Both are numbered in their old order."""
+        """Boolean `[heads, keys]`: the keys that this query attends to exactly, all in the original order."""
         heads, keys = torch.arange(len(self.q_order), device=self.q.device), self.k.shape[1]
         rows = (self.q_order[:, : self.q.shape[1]] == query).int().argmax(1) // BLOCK
         by_place = self.kept(rows)[heads, heads].repeat_interleave(BLOCK, 1)[:, :keys]
@@ -79,7 +79,7 @@ class Arrangement:
 def arrange(
     q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, rule: AdaptiveRule, scale: float, backend: Backend[Any]
 ) -> Iterator[Arrangement]:
-    """No head or item has a say in another's arrangement. Drop each before asking for the next, to free its memory."""
+    """Arrange each head and batch item independently. Drop each result before taking the next, to free its memory."""
     for item in range(len(q)):
         length = None if kv_lengths is None else clamp_lengths(kv_lengths[item], k.shape[1])
         if backend.gpu_kernels:
@@ -145,12 +145,12 @@ def _as_batches(x: Tensor, tokens: int, dim: int) -> list[Tensor]:
 
 
 def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:
-    """As many as the memory allows, in groups of even size."""
+    """How many heads to arrange together: as many as the scratch memory allows, in groups of about equal size."""
     heads, blocks = q.shape[2], ceil_div(q.shape[1], BLOCK) * runs * RUN // BLOCK
     ordering = heads * max(q.shape[1], k.shape[1]) * (16 + pad_head_dim(k.shape[3]) * k.element_size() / PART)
     keys = k.shape[1] * pad_head_dim(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
     slope = 4 * SLOPE_PIECES * pad_head_dim(k.shape[3]) ** 2
-    tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # worth, log-weights and tiles
+    tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # importance, log-weights and tiles
     room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
     most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
     return ceil_div(heads, ceil_div(heads, max(1, int(most))))

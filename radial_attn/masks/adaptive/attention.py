@@ -90,7 +90,7 @@ def attend_adaptively(
     backend: str,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """For arguments that fit: the output, and with `measure` the recall `[heads, 1]` of the batch's lowest item."""
+    """For checked arguments: the output, and with `measure` the recall `[heads, 1]`, as the minimum over the batch."""
     check_backend(backend, Feature.ADAPTIVE)
     if needs_gradients(q, k, v):
         raise InputError(
@@ -124,12 +124,12 @@ def _adaptive_op(
             part.attend(chosen, scale, out)
             if measure:
                 recall[part.heads, 0] = recall[part.heads, 0].minimum(_recall(part, scale, chosen.gpu_kernels))
-            del part  # before the next is made
+            del part  # free its memory before the next one is built
     return out, recall
 
 
 def _recall(part: Arrangement, scale: float, use_kernels: bool) -> Tensor:
-    """Each head's, over queries from all its ordered blocks."""
+    """Each head's recall, measured on queries sampled from all its sorted blocks."""
     heads = torch.arange(part.q.shape[2], device=part.q.device)
     places = spread(SAMPLED_QUERIES, part.counts[0].long() * BLOCK, heads.device)
     queries = part.q[:, part.q_order[:, places].T.long(), heads]
@@ -144,5 +144,5 @@ def _shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @register_flop_formula(torch.ops.radial_attn.adaptive_attention)
 def _flops(q: torch.Size, k: torch.Size, *arguments: Any, **_: Any) -> int:
-    """Those of the exact blocks, as for `sparse_attention`."""
+    """Count only the blocks that are computed exactly, as `sparse_attention` does."""
     return round(4 * q.numel() * k[1] * AdaptiveRule(*arguments[2:5]).share_kept(q[1], k[1]))

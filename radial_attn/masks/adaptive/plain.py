@@ -1,4 +1,4 @@
-"""The twin of `kernels/` in plain torch, for one head. It finds blocks as good, but not the same ones."""
+"""The plain torch version of `kernels/`, for one head. It selects equally good blocks, but not the same ones."""
 
 import math
 from typing import NamedTuple
@@ -57,10 +57,10 @@ def arrange_head(
 
     reach = method.REACH * scale * (k_variance @ (q_variance + q_moments.mean.square())).sqrt()
     parts = queries[q_tree].nan_to_num(0, 0, 0).unflatten(0, (-1, PART)).mean(1)
-    worth = (parts @ keys.mean(1).T * scale + reach).log_softmax(1)
-    worth += log_spread
-    worth = worth.view(counts.q_blocks, BLOCK // PART, counts.k_blocks, BLOCK // RUN).amax((1, 3))
-    kept = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, worth.topk(counts.kept).indices, True)
+    importance = (parts @ keys.mean(1).T * scale + reach).log_softmax(1)
+    importance += log_spread
+    importance = importance.view(counts.q_blocks, BLOCK // PART, counts.k_blocks, BLOCK // RUN).amax((1, 3))
+    kept = torch.zeros_like(importance, dtype=torch.bool).scatter_(1, importance.topk(counts.kept).indices, True)
     log_weights[: counts.q_blocks, :runs] = own_weights.where(~kept.repeat_interleave(BLOCK // RUN, 1), -math.inf)
 
     shares = weights / (1 + deviation[:, None].square() / method.SLOPE_VARIANCE) * scale
@@ -71,7 +71,7 @@ def arrange_head(
 
 
 def _slope(keys: Tensor, values: Tensor, log_spread: Tensor, q_mean: Tensor) -> Slope:
-    """From each run's weighted keys and its values, `[runs, keys in one, dim]`, both less their summary."""
+    """Fit the slope to the weighted keys and the values, `[runs, RUN, dim]`, each centred on its run's summary."""
     values = values / log_spread.exp()[:, None, None]
     matrix = (keys.flatten(0, 1).T @ values.flatten(0, 1) / len(keys)).nan_to_num(0, 0, 0)
     varies = (log_spread > method.LOG_NO_SPREAD * math.log(2)) & log_spread.isfinite()
@@ -113,7 +113,7 @@ def _features(x: Tensor, moments: _Moments, projection: Tensor) -> Tensor:
 
 
 def _tree_order(features: Tensor, leaf: int) -> Tensor:
-    """Halve the blocks until each node is one, and then halve those until they have `leaf` tokens."""
+    """Sort tokens by recursive bisection: first down to single blocks, and then down to `leaf` tokens."""
     tokens, device = len(features), features.device
     order, blocks = torch.arange(tokens, device=device), tokens // BLOCK
     levels = [torch.arange(2**level + 1) * blocks // 2**level * BLOCK for level in range((blocks - 1).bit_length())]

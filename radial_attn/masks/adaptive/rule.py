@@ -18,14 +18,14 @@ class AdaptiveRule:
     trailing: int = 0
 
     def blocks(self, tokens: int) -> int:
-        """The blocks that are put in order, in a sequence with no padding."""
+        """The number of blocks that are sorted by similarity, in a sequence with no padding."""
         return max(tokens - self.leading - self.trailing, 0) // BLOCK
 
     def kept(self, blocks: int) -> int:
         return min(max(1, ((2 * blocks * self._fixed_density >> DENSITY_BITS) + 1) // 2), blocks)
 
     def summary_slots(self, kv_tokens: int) -> int:
-        """The room for summaries, in whole tiles."""
+        """The number of summaries, rounded up to whole tiles."""
         return ceil_div(self.blocks(kv_tokens) * BLOCK // RUN, SUMMARY_TILE) * SUMMARY_TILE
 
     def share_kept(self, q_tokens: int, kv_tokens: int) -> float:

@@ -15,9 +15,11 @@ from radial_attn.masks.adaptive.kernels.tokens import BLOCK
 
 _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
 _RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
-_WORTH_BITS = tl.constexpr(18)  # of float32's; later ones only break ties
+_IMPORTANCE_BITS = tl.constexpr(
+    18
+)  # the leading bits of a float32 importance that are compared; the rest would only break ties
 _TOP_BIT = tl.constexpr(1 << 17)
-_TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_worth`
+_TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_importance`
 
 
 @triton.jit
@@ -29,12 +31,12 @@ def _run_scores(
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
-def _worth(
+def _importance(
     q_means: tl.tensor,
     k_means: tl.tensor,
     numbers: tl.tensor,
     counts: tl.tensor,
-    worth: tl.tensor,
+    importance: tl.tensor,
     scale: tl.tensor,
     rows: tl.tensor,
     parts: tl.tensor,
@@ -43,7 +45,11 @@ def _worth(
     RUNS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """The log of a block's worth to a row: the weight that its parts give a run, times the spread of the values."""
+    """The log importance of each key block to each query block.
+
+    Estimate the attention weight from each part (32 queries) to each run (64 keys), and multiply it by the standard
+    deviation of the run's values. A pair of blocks takes the highest of its products.
+    """
     PARTS: tl.constexpr = ROWS * _PARTS_IN_BLOCK
     COLUMNS: tl.constexpr = RUNS // _RUNS_IN_BLOCK
     head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS
@@ -62,25 +68,25 @@ def _worth(
     log_total = largest + tl.log2(tl.maximum(total, 1.0))
 
     row = first + tl.arange(0, ROWS)[:, None]
-    worth += (head * rows + row) * (runs // _RUNS_IN_BLOCK) + tl.arange(0, COLUMNS)[None, :]
+    importance += (head * rows + row) * (runs // _RUNS_IN_BLOCK) + tl.arange(0, COLUMNS)[None, :]
     for tile in range(tl.cdiv(valid_runs, RUNS)):
         run = tile * RUNS + tl.arange(0, RUNS)
         scores = _run_scores(means, k_means, reach, run, valid_runs, factor) - log_total[:, None]
         scores += tl.load(reach + runs + run, mask=run < valid_runs, other=0.0)[None, :]
-        # The best pair of a part and a run counts. A sum would underflow beside an outlier, and is hardly better.
+        # Take the maximum over parts and runs. A sum would underflow beside an outlier, and is hardly better.
         best = tl.max(
             tl.max(scores.reshape(PARTS, COLUMNS, _RUNS_IN_BLOCK), 2).reshape(ROWS, _PARTS_IN_BLOCK, COLUMNS), 1
         )
-        tl.store(worth + tile * COLUMNS, best, mask=row < rows)
+        tl.store(importance + tile * COLUMNS, best, mask=row < rows)
 
 
 @triton.jit
-def _largest(worth: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Marks exactly `count` of the eligible entries, whatever they hold. Of equal ones, the first win."""
-    bits = worth.to(tl.int32, bitcast=True)
-    rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> (32 - _WORTH_BITS)) + _TOP_BIT
+def _largest(importance: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Top-k by radix search. It marks exactly `count` eligible entries, even among NaNs. Ties go to the first."""
+    bits = importance.to(tl.int32, bitcast=True)
+    rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> (32 - _IMPORTANCE_BITS)) + _TOP_BIT
     rank, least = tl.where(eligible, rank, -1), count * 0
-    for bit in range(_WORTH_BITS):
+    for bit in range(_IMPORTANCE_BITS):
         trial = least + (_TOP_BIT >> bit)
         least = tl.where(tl.sum((rank >= trial).to(tl.int32)) >= count, trial, least)
     spare = count - tl.sum((rank > least).to(tl.int32))
@@ -89,7 +95,7 @@ def _largest(worth: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl.tens
 
 @triton.jit(do_not_specialize=["heads", "rows"])
 def _keep(
-    worth: tl.tensor,
+    importance: tl.tensor,
     numbers: tl.tensor,
     counts: tl.tensor,
     indptr: tl.tensor,
@@ -103,12 +109,14 @@ def _keep(
     COLUMNS: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """One row's tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide."""
+    """Write one row's kept tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide."""
     entry = tl.program_id(0)
     head, row, column = entry // rows, entry % rows, tl.arange(0, COLUMNS)
     q_blocks, k_blocks, count = tl.load(counts), tl.load(counts + 1), tl.load(counts + 2)
     columns, is_exact, exact_rows = tl.cdiv(tl.load(counts + 3), BLOCK), row >= q_blocks, rows - q_blocks
-    own = tl.load(worth + entry.to(tl.int64) * (runs // _RUNS_IN_BLOCK) + column, mask=column < k_blocks, other=0.0)
+    own = tl.load(
+        importance + entry.to(tl.int64) * (runs // _RUNS_IN_BLOCK) + column, mask=column < k_blocks, other=0.0
+    )
     kept = _largest(own, column < k_blocks, count) | (column >= k_blocks) | is_exact
 
     short = count + columns - k_blocks
@@ -129,16 +137,16 @@ def _keep(
 
 
 def choose(ordering: Ordering, runs: Runs, rows: int, slots: int, scale: float, width: int) -> tuple[Tiles, Tensor]:
-    """Tiles of this width, whose `order` runs over all heads; and the log-weights, `[heads, rows, pools]`."""
+    """The kept tiles, whose `order` covers all heads, and the summaries' log-weights, `[heads, rows, slots]`."""
     q_means, counts, run_count, split = ordering.q_means, ordering.counts, runs.numbers.shape[2], method.BLOCK // width
     heads, parts, padded_dim = q_means.shape
-    worth = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
-    _worth[(ceil_div(rows, _TILE_ROWS), heads)](
+    importance = q_means.new_empty((heads, rows, run_count * method.RUN // method.BLOCK), dtype=torch.float32)
+    _importance[(ceil_div(rows, _TILE_ROWS), heads)](
         q_means,
         runs.vectors[2],
         runs.numbers,
         counts,
-        worth,
+        importance,
         scale,
         rows,
         parts,
@@ -149,11 +157,11 @@ def choose(ordering: Ordering, runs: Runs, rows: int, slots: int, scale: float, 
         enable_fp_fusion=True,
     )
     indptr, indices, order = (
-        counts.new_empty(size) for size in (heads * rows + 1, worth.numel() * split, (heads, rows))
+        counts.new_empty(size) for size in (heads * rows + 1, importance.numel() * split, (heads, rows))
     )
-    log_weights, columns = worth.new_empty((heads, rows, slots)), 1 << (worth.shape[2] - 1).bit_length()
+    log_weights, columns = importance.new_empty((heads, rows, slots)), 1 << (importance.shape[2] - 1).bit_length()
     _keep[(heads * rows,)](
-        worth,
+        importance,
         runs.numbers,
         counts,
         indptr,

@@ -1,7 +1,7 @@
-"""A few coordinates for each query in which two are near when the keys score them alike, and the same for the keys.
+"""Low-rank features for sorting tokens. Two queries are close if their scores are similar, and likewise two keys.
 
-They are the leading singular vectors of the centred matrix of scores, each times its singular value. Subspace
-iteration finds them from the two covariances, with products alone.
+The features are the leading singular vectors of the centred matrix of scores, each times its singular value.
+Subspace iteration finds them from the covariances of Q and K, using only matrix products.
 """
 
 import torch
@@ -33,7 +33,7 @@ def _moments(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The mean and each channel's variance, and the covariance in float16 with the largest variance as its unit."""
+    """The mean and each channel's variance, and the covariance in float16, divided by the largest variance."""
     sample = tl.arange(0, _TILE)
     first = load_tokens(x, strides, head, leading + spread(sample, _TILE, tokens), sample < tokens, DIM, PADDED_DIM)
     sizes = tl.max(magnitude(first.to(tl.float32)), 1)
@@ -63,7 +63,7 @@ def _moments(
 
 @triton.jit
 def _other_side(covariance: tl.tensor, projection: tl.tensor) -> tl.tensor:
-    """The other side's projection: its scores against an orthonormal basis of this side's features."""
+    """Half an iteration: from K's covariance and projection, compute Q's whitened projection, or the reverse."""
     projection = (projection / (tl.max(tl.abs(projection), 0)[None, :] + _TINY)).to(tl.float16)
     result = tl.dot(covariance, projection)
     gram = tl.dot(projection.to(tl.float32).T, result, input_precision="ieee")
@@ -85,7 +85,7 @@ def _other_side(covariance: tl.tensor, projection: tl.tensor) -> tl.tensor:
 def _store_map(
     target: tl.tensor, projection: tl.tensor, mean: tl.tensor, variance: tl.tensor, covariance: tl.tensor
 ) -> None:
-    """Store the projection, then a row to subtract, then a row of the factor that gives features of norm 1."""
+    """Store the projection, then the projected mean, then the factor that gives the features an RMS norm of 1."""
     PADDED_DIM: tl.constexpr = projection.shape[0]
     projection = (projection / (tl.max(tl.abs(projection)) + _TINY)).to(tl.float16)
     size = tl.sum(tl.dot(covariance, projection) * projection.to(tl.float32)) * tl.max(variance)
@@ -158,7 +158,7 @@ def _project(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Write the features of one block's tokens, and their places in the order that the tree starts from."""
+    """Write the features of one block's tokens, and their entries in the permutation that the sort starts from."""
     side, head = tl.program_id(1), tl.program_id(0) % heads
     place, ordered = tl.program_id(0) // heads * BLOCK + tl.arange(0, BLOCK), tl.load(counts + side) * BLOCK
     first = (side * heads + head).to(tl.int64) * places
@@ -181,10 +181,10 @@ def _project(
 def project(
     q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Start on one item's `[tokens, heads, dim]`, of which an int32 `length` of keys is valid. `arch` is like 89.
+    """Compute features for one item's `[tokens, heads, dim]`. An int32 `length` of keys is valid; `arch` is like 89.
 
     Returns:
-        The features, `[2, heads, places, rank]` by the token's place in the video; two copies of the first orders,
+        The features, `[2, heads, places, rank]` by position in the video; two copies of the initial permutations,
         `[2, 2, heads, places]`; the queries' moments; and the `Counts`.
     """
     (q_tokens, heads, dim), (kv_tokens, kv_heads, _) = q.shape, k.shape

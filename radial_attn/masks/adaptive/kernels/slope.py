@@ -1,6 +1,7 @@
 """Fit the summaries' `Slope`: the mean covariance of keys and values within a run.
 
-A query that leaves the mean query weighs a run's keys differently, and their mean value moves by this matrix.
+A summary is exact for the mean query. Any other query weights the run's keys differently, and to first order the
+weighted mean of the values changes by this matrix times the difference between the two queries.
 """
 
 import triton
@@ -30,7 +31,7 @@ def _covariances(
     runs: tl.tensor,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Each run's values count in units of their own spread, so that no outlier decides the slope."""
+    """Each run's values are divided by their standard deviation, so that no outlier dominates the slope."""
     head, piece, channel = (
         (tl.program_id(0) // _PIECES).to(tl.int64),
         tl.program_id(0) % _PIECES,

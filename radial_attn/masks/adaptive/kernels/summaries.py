@@ -1,4 +1,4 @@
-"""Put K and V in order, and on the way describe each run of keys."""
+"""Gather K and V into their sorted order, and compute each run's summary and statistics in the same pass."""
 
 from typing import NamedTuple
 
@@ -19,12 +19,12 @@ _SLOPE_VARIANCE = tl.constexpr(method.SLOPE_VARIANCE)
 
 
 class Runs(NamedTuple):
-    """Keys and values in order, and their runs. Runs outside the ordered blocks have zeros. Logarithms are base 2."""
+    """The sorted keys and values, and each run's statistics: zeros outside the sorted blocks, with logs in base 2."""
 
     kv: Tensor  # [2, heads, whole runs of keys, padded dim]
     vectors: Tensor  # [3, heads, runs, padded dim]: the summary's key and value, and the plain mean of the keys
-    numbers: Tensor  # float32 [heads, 3, runs]: the summary's log-weight, the scores' reach, the log of V's spread
-    shares: Tensor  # float16 [heads, runs, keys in one]: each key's weight in the slope
+    numbers: Tensor  # float32 [heads, 3, runs]: the log-weight, REACH standard deviations of the scores, log std of V
+    shares: Tensor  # float16 [heads, runs, RUN]: each key's weight in the fit of the slope
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def _summarise(
     place, channel = run * RUN + tl.arange(0, RUN), tl.arange(0, PADDED_DIM)
     vectors += (head * runs + run) * PADDED_DIM + channel
     plane = heads.to(tl.int64) * runs * PADDED_DIM
-    if run >= key_runs:  # it only fills a tile
+    if run >= key_runs:  # this run only pads the summaries to a whole tile
         for index in tl.static_range(3):
             tl.store(vectors + index * plane, 0.0)
         return
@@ -73,7 +73,7 @@ def _summarise(
     tl.store(kv + head * key_runs * RUN * PADDED_DIM + within, keys)
     tl.store(kv + (heads + head) * key_runs * RUN * PADDED_DIM + within, values)
 
-    # Weighted as the head's mean query weighs them, the keys and values have a summary that is exact for that query.
+    # Average the keys and values with the mean query's softmax weights, so that the summary is exact for that query.
     q_mean = tl.load(q_moments + head * 2 * PADDED_DIM + channel)
     q_variance = tl.load(q_moments + (head * 2 + 1) * PADDED_DIM + channel)
     factor = tl.full([], scale, tl.float32) * LOG2_E
@@ -101,7 +101,7 @@ def _summarise(
 
 
 def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: int, runs: int, scale: float) -> Runs:
-    """For the query heads from `first_head` on that `ordering` has. `k` and `v` are `[tokens, all kv heads, dim]`."""
+    """For `ordering`'s query heads, which start at `first_head`. `k` and `v` are `[tokens, all kv heads, dim]`."""
     heads, dim = len(ordering.keys), k.shape[2]
     padded_dim, key_runs = pad_head_dim(dim), ceil_div(len(k), method.RUN)
     result = Runs(

@@ -1,4 +1,4 @@
-"""How these kernels read tokens by their numbers."""
+"""Helpers with which these kernels gather and sample tokens."""
 
 import triton
 import triton.language as tl
@@ -26,7 +26,7 @@ def load_tokens(
 
 @triton.jit
 def spread(part: tl.tensor, COUNT: tl.constexpr, among: tl.tensor) -> tl.tensor:
-    """An index from that one of `COUNT` equal parts of `range(among)`, as in `ops/sampling.py`."""
+    """Split `range(among)` into `COUNT` equal parts, and sample an index from `part`, as `ops/sampling.py` does."""
     return ((part * 1597 + part * 987 % 1597).to(tl.int64) * among // (COUNT * 1597)).to(tl.int32)
 
 

@@ -1,7 +1,8 @@
-"""Order tokens so that each block holds similar ones: halve them again and again, with a launch for each level.
+"""Sort tokens by recursive bisection, so that each block holds similar ones. Each level of the tree is one launch.
 
-Node `i` of `n` holds the blocks from `i * blocks // n` on, so no block is ever short. A program fits one node's cut on
-a sample, and deals the tokens into those below the cut, those within a narrow band about it, and those above.
+Node `i` of `n` holds the blocks from `i * blocks // n` on, so no block is ever short. A program fits a direction on a
+sample of one node, and quantises each token's projection onto it into 64 *bands*. It then partitions the tokens into
+those below the band that holds the cut, those in that band, and those above.
 """
 
 import torch
@@ -31,9 +32,9 @@ def _features_of(features: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fit_cut(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The direction and the offset that give a token's band. The bands span one mean deviation on each side.
+    """The direction and offset that map a token to its band. The bands span one mean absolute deviation each way.
 
-    It is 2-means with the cut through the mean. The tensor cores try many starts for the price of one.
+    This is 2-means with the boundary through the mean. One tensor-core product advances all the starts at once.
     """
     SAMPLES: tl.constexpr = x.shape[0]
     mean = tl.sum(x.to(tl.float32), 0) * (1.0 / SAMPLES)
@@ -58,15 +59,15 @@ def _bands(x: tl.tensor, direction: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _narrow(search: tl.tuple, trial: tl.tensor, count: tl.tensor, left: tl.tensor) -> tl.tuple:
-    """One step of the search for the band that the cut lies in, with the tokens below it and those up to its end."""
+    """One step of the binary search for the cut's band. It also tracks the token counts below and through the band."""
     band, below, through = search
     fits = count <= left
     return tl.where(fits, trial, band), tl.where(fits, count, below), tl.where(fits, through, count)
 
 
 @triton.jit
-def _deal(bands: tl.tensor, band: tl.tensor, ends: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
-    """The new places of a tile's tokens, given the next free place of each of the three piles; and the next again."""
+def _partition(bands: tl.tensor, band: tl.tensor, ends: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
+    """Partition a tile three ways. Given each partition's next free position, return the new positions and ends."""
     piles = tl.where(bands < band, 1, tl.where(bands == band, 1 << 16, 0))  # two counts in one number
     before, total = tl.cumsum(piles, 0) - piles, tl.sum(piles)
     lower, within, index = before & 0xFFFF, before >> 16, tl.arange(0, bands.shape[0])
@@ -79,7 +80,7 @@ def _deal(bands: tl.tensor, band: tl.tensor, ends: tl.tuple) -> tuple[tl.tensor,
 
 @triton.jit
 def _node(counts: tl.tensor, nodes: tl.tensor, heads: tl.tensor, places: tl.tensor) -> tl.tuple:
-    """Where this program's order starts, and its node's first place, size and size to the left of the cut."""
+    """The offset of this program's permutation, and its node's start, size and left child's size, in tokens."""
     order, node = tl.program_id(0) // nodes, (tl.program_id(0) % nodes).to(tl.int64)
     blocks = tl.load(counts + order // heads)
     start, middle, end = node * blocks // nodes, (2 * node + 1) * blocks // (2 * nodes), (node + 1) * blocks // nodes
@@ -129,13 +130,13 @@ def _halve_large(
     ends = size * 0, search[1], search[2]
     for tile in range(tl.cdiv(size, TILE)):
         place = tile * TILE + tl.arange(0, TILE)
-        new_place, ends = _deal(tl.load(scratch + place, mask=place < size, other=_BANDS), search[0], ends)
+        new_place, ends = _partition(tl.load(scratch + place, mask=place < size, other=_BANDS), search[0], ends)
         tl.store(target + new_place, tl.load(source + place, mask=place < size), mask=place < size)
 
 
 @triton.jit
 def _halve_small(features: tl.tensor, order: tl.tensor, SIZE: tl.constexpr) -> None:
-    """The same, in registers and in place."""
+    """Bisect a node that fits in registers, in place."""
     token = tl.load(order + tl.arange(0, SIZE))
     x = _features_of(features, token)
     direction, offset = _fit_cut(x)
@@ -144,7 +145,7 @@ def _halve_small(features: tl.tensor, order: tl.tensor, SIZE: tl.constexpr) -> N
     for bit in tl.static_range(_BAND_BITS):
         trial = search[0] + (_BANDS // 2 >> bit)
         search = _narrow(search, trial, tl.sum((bands < trial).to(tl.int32)), SIZE // 2)
-    place, _ends = _deal(bands, search[0], (0, search[1], search[2]))
+    place, _ends = _partition(bands, search[0], (0, search[1], search[2]))
     tl.debug_barrier()  # every thread must have read its tokens
     tl.store(order + place, token)
     tl.debug_barrier()
@@ -179,7 +180,7 @@ def _split_blocks(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Split a block of keys into runs, or one of queries into parts, whose means it also takes."""
+    """Bisect a block of keys into runs, or a block of queries into parts. For queries, also store each part's mean."""
     block, head, side = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if block >= tl.load(counts + side):
         return

@@ -11,7 +11,7 @@ import radial_attn
 MASK = """
 import torch
 from radial_attn.layout import BlockLayout
-from radial_attn.masks.base import FixedSelector, Mask
+from radial_attn.masks import FixedSelector, Mask
 
 class Diagonal(Mask):
     def prepare(self, grid, settings):

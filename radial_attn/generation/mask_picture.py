@@ -36,8 +36,6 @@ def draw_radial_mask(
     check_no_overlap({"--output": output, "--save": save}, checkpoint.files() if checkpoint else ())
     preset = checkpoint.preset if checkpoint else PRESETS[model]
     settings = settings.filled_from(preset.settings)
-    if settings.pattern == "adaptive":
-        raise InputError("adaptive blocks depend on the video; draw them with generate --pattern adaptive --query")
 
     if counts is None:
         own = preset.height, preset.width, preset.frames
@@ -51,7 +49,12 @@ def draw_radial_mask(
         grid = replace(grid, text_tokens=whole_number("--text-tokens", text_tokens, minimum=0))
     place = None if query is None else token_of(query, preset, grid)
 
-    if (layout := settings.mask.prepare(grid, settings).layout) is None or layout.heads is not None:
+    if (layout := settings.mask.prepare(grid, settings).layout) is None:
+        raise InputError(
+            f"the blocks of {settings.pattern!r} depend on the video; draw adaptive attention's with "
+            "generate --pattern adaptive --query"
+        )
+    if layout.heads is not None:
         raise InputError(f"the pattern {settings.pattern!r} has no one layout for all heads, so it cannot be drawn")
     heading += f"{grid.frames:,} latent frames x {grid.tokens_per_frame:,} tokens"
     heading += f" + {grid.text_tokens:,} text" if grid.text_tokens else ""

@@ -1,4 +1,4 @@
-"""Masks: the rules for which blocks are computed. A module of this folder offers its own, by name, in `MASKS`."""
+"""The methods of sparse attention. Each has a folder or a module here, which offers it by name in `MASKS`."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -9,11 +9,16 @@ from radial_attn.discovery import declared
 from radial_attn.errors import InputError
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.device_layout import DeviceLayout
-from radial_attn.masks.base import AttentionCall, FixedMask, FixedSelector, Mask, Selection, Selector
+from radial_attn.masks import base
+from radial_attn.masks.base import Attended, AttentionCall, Mask, Plan, Selection, Selector
+from radial_attn.masks.fixed import FixedMask, FixedSelector
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern
+from radial_attn.masks.support import Use
 
-__all__ = ["AttentionCall", "FixedSelector", "Mask", "Selection", "Selector"]
+__all__ = ["Attended", "AttentionCall", "FixedSelector", "Mask", "Plan", "Selection", "Selector", "Use"]
+
+vars(base)["FixedSelector"] = FixedSelector  # where stored pickles of a user's own mask name it
 
 MASKS: Mapping[str, Mask] = MappingProxyType(
     {name: mask for masks in declared(__name__, "MASKS") for name, mask in masks.items()}

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from radial_attn.runtime.per_thread import PerThread
-from radial_attn.runtime.report.tally import FinishedCall, Tally
-from radial_attn.runtime.route import Routes
+from radial_attn.runtime.routes import Routes
+from radial_attn.runtime.tally import FinishedCall, Tally
 
 _MOST_UNCOUNTED = 256  # calls that wait to be counted, so that reading their recall seldom makes the host wait
 _ticks = itertools.count()
@@ -52,7 +52,7 @@ class Run:
     def count_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
         for routes, group in itertools.groupby(waiting, key=lambda entry: entry[0]):
-            self.tally.add(routes, [call for _, call in group], (), self.step, self.total)
+            self.tally.add(routes, [call for _, call in group], (), self.step)
 
     def go_to(self, step: int, total: int) -> None:
         self.count_waiting()

@@ -12,25 +12,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from radial_attn.backends import why_no_gpu_kernel
+from radial_attn.backends import choose_backend, why_no_gpu_kernel
 from radial_attn.backends.base import Feature, Problem
-from radial_attn.backends.machine import upload
 from radial_attn.errors import InputError, whole_number
 from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.varlen import chunk_end
-from radial_attn.masks.adaptive.mask import AdaptiveSelector
+from radial_attn.masks.radial.budget import BudgetSelector
 from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.ops.attention import check_call
 from radial_attn.runtime.race import HostAttention, raced
-from radial_attn.runtime.report.report import Report
-from radial_attn.runtime.report.tally import FinishedCall, Tally
-from radial_attn.runtime.route import CallRecord, DenseAttention, Route, Routes, attention_dtype
+from radial_attn.runtime.report import Report
+from radial_attn.runtime.report.record import CallRecord
+from radial_attn.runtime.route import DenseAttention, LayerInput, Route, attention_dtype
+from radial_attn.runtime.routes import Routes
 from radial_attn.runtime.run import Run, Runs
+from radial_attn.runtime.schedule import Stage, stage_of_noise, stage_of_step
 from radial_attn.runtime.settings import Settings
+from radial_attn.runtime.tally import FinishedCall, Tally
 
 Step = TypeVar("Step")
 _SIZES_KEPT = 4
@@ -44,7 +46,7 @@ class Runtime:
 
     Args:
         preset: The name of a preset, whose values the settings default to. With None they are cautious ones.
-        **settings: Those of `radial_attn.apply`, but for `compile` and `family`.
+        **settings: Those of `radial_attn.apply`, except `compile` and `family`.
 
     Raises:
         InputError: The preset is unknown, or a setting is out of range.
@@ -63,16 +65,16 @@ class Runtime:
     def __init__(self, preset: str | None = None, **settings: Any) -> None:
         if unknown := settings.keys() - {field.name for field in fields(Settings)} | settings.keys() & {"compile"}:
             raise InputError(
-                f"Runtime has no setting {min(unknown)!r}; it takes those of apply, but compile and family"
+                f"Runtime has no setting {min(unknown)!r}; it takes those of apply, except compile and family"
             )
         defaults = CAUTIOUS if preset is None else named_preset(preset).settings
         self._set_up(preset or "this model", Settings(**settings).filled_from(defaults))
 
     def _set_up(self, model: str, settings: Settings, calibration: Calibration | None = None) -> None:
-        """`settings` has been filled from a preset."""
+        """`settings` has been filled from a preset. A pickle brings its `calibration`, as the file may be gone."""
         self.model, self.settings = model, settings
-        self.calibration = calibration or (Calibration.load(settings.calibration) if settings.calibration else None)
-        self._mask = settings.mask if self.calibration is None else RadialMask(self.calibration)
+        self.mask = settings.mask.loaded(settings) if calibration is None else RadialMask(calibration)
+        self.calibration = self.mask.calibration if isinstance(self.mask, RadialMask) else None
         self._routes: dict[Hashable, Routes] = {}
         self._routes_lock = threading.Lock()
         self._latest: Routes | None = None
@@ -139,6 +141,8 @@ class Runtime:
         grid: TokenGrid,
         kv_lengths: Tensor | None = None,
         scale: float | None = None,
+        module: torch.nn.Module | None = None,
+        hidden_states: Tensor | None = None,
     ) -> Tensor:
         """One layer's self-attention: sparse, or dense if the step or the layer is one that stays so.
 
@@ -152,6 +156,8 @@ class Runtime:
             grid: Where the video lies among the tokens, which of them have queries, and any causal chunks.
             kv_lengths: Integers `[batch]`. Keys at or past an item's length are padding.
             scale: Multiplies the scores; `head_dim ** -0.5` by default.
+            module: The layer's attention module. Only a method with weights of its own needs it.
+            hidden_states: Likewise, that module's input.
 
         Returns:
             A tensor shaped like `q`. Under autocast it has the dtype that torch's attention would give.
@@ -173,7 +179,7 @@ class Runtime:
         dense = partial(torch_attention, kv_lengths, factor)
         if grid.causal is not None:
             dense = partial(_chunk_by_chunk, dense, grid.causal)
-        out = route.attend(record, q, k, v, kv_lengths, factor, dense)
+        out = route.attend(record, q, k, v, kv_lengths, factor, dense, LayerInput(module, hidden_states))
         self.run.add_call(routes, FinishedCall(str(depth), route, record, 4 * q.numel() * grid.tokens))
         return out
 
@@ -206,13 +212,13 @@ class Runtime:
         """What `save_calibration` saves."""
         run = self._runs.reported()
         run.count_waiting()
-        meter = run.tally.meter
-        if meter is None or (calibration := meter.calibration(run.total)) is None:
+        measured = run.tally.measured
+        if measured is None or not isinstance(measured.selector, BudgetSelector):
             raise InputError(
                 "nothing was measured, so there is no calibration; run the model with min_recall first, "
                 "at a size where report() shows sparse calls"
             )
-        return calibration
+        return measured.selector.calibration_from(run.tally.recalls, measured.grid, run.total)
 
     @property
     def run(self) -> Run:
@@ -271,7 +277,7 @@ class Runtime:
         key = grid, grid.columns, problem, is_padded, host
         with self._routes_lock:
             if (routes := self._routes.pop(key, None)) is None:
-                routes = Routes.choose(grid, problem, is_padded, self._mask, self.settings)
+                routes = Routes.choose(grid, problem, is_padded, self.mask, self.settings, choose_backend)
                 is_raced = self.settings.backend == "auto" and not (gradients or self.settings.always_dense)
                 if host is not None and is_raced:
                     routes = raced(routes, problem, host)
@@ -279,7 +285,7 @@ class Runtime:
         self._latest = self.run.routes = routes
         if routes.no_gain and not self.settings.always_dense:
             self.warn(f"attention ran dense because {routes.no_gain}. Name a backend to run sparse all the same")
-            is_adaptive = isinstance(routes.selector, AdaptiveSelector)
+            is_adaptive = Feature.ADAPTIVE in routes.selector.needs(self.settings)
             if reason := why_no_gpu_kernel(problem.needing(Feature.ADAPTIVE, is_adaptive)):
                 self.warn(reason)
         return routes
@@ -289,54 +295,43 @@ class Runtime:
     ) -> tuple[Route, CallRecord]:
         """The route of a layer at this step. `prefers_stock` says that the user has chosen the host's dense kernel."""
         run = self.run
-        route = None if routes.no_gain else self._route_of_step(routes, run)
-        if route is None or route.selector is None or depth < (self.settings.dense_layers or 0):
-            return routes.stock if prefers_stock and not routes.is_quantized else routes.dense, CallRecord()
-        choice = route.selector.planned_choice(layer, run.step if run.total else None, run.total)
-        return route, CallRecord(None if choice is None else upload(choice, routes.device))
+        route = routes.of_call(Stage.DENSE if routes.no_gain else self._stage(routes, run), depth, prefers_stock)
+        if route.selector is None or not route.is_sparse:
+            return route, CallRecord()
+        return route, CallRecord(route.selector.plan(layer, run.step if run.total else None, run.total), routes.device)
 
     def finish_calls(self, routes: Routes, calls: Sequence[FinishedCall], bypassed_flops: Sequence[int] = ()) -> None:
         """Count the calls of one forward. If they measured recall, the host waits for it once."""
         run = self.run
-        run.tally.add(routes, calls, bypassed_flops, run.step, run.total)
+        run.tally.add(routes, calls, bypassed_flops, run.step)
 
     def warn(self, note: str) -> None:
         """Put a note in the report and raise it as a warning, once in a run."""
         self.run.tally.warn(note)
 
-    def _route_of_step(self, routes: Routes, run: Run) -> Route | None:
-        """None if the step is dense."""
-        settings = self.settings
+    def _stage(self, routes: Routes, run: Run) -> Stage:
+        """The stage of the run's step, with a warning where the schedule cannot do what the settings ask."""
+        settings, last = self.settings, self.settings.dense_last_steps
         if settings.always_dense:
-            return None
+            return Stage.DENSE
         if run.step is None:
-            if settings.dense_steps or settings.dense_last_steps:
+            if settings.dense_steps or last:
                 self.warn(
                     "the denoising step is unknown, so no step is kept dense; call set_step(i, total) in your own "
                     "loop, or pass dense_steps=0, as training should"
                 )
-            return routes.sparse
+            return Stage.SPARSE
         if not run.total:
-            return self._route_of_timestep(routes, run.step, (run.timestep or 0) / run.pure_noise)
-        if routes.warmup is not None and run.step in settings.warmup_steps(run.total):
-            return routes.warmup
-        sparse = settings.sparse_steps(run.total)
-        if not sparse:
+            if last and isinstance(last, int):
+                self.warn(
+                    f"dense_last_steps={last} is not applied, because a timestep does not tell how many steps are "
+                    "left; give it as a fraction, or call set_step(i, total) in your loop"
+                )
+            return stage_of_noise(settings, run.step, (run.timestep or 0) / run.pure_noise)
+        stage = stage_of_step(settings, run.step, run.total)
+        if not settings.sparse_steps(run.total) and not (stage is Stage.WARM_UP and routes.warmup):
             self.warn(f"dense_steps and dense_last_steps cover all {run.total} steps; lower them to gain any speed")
-        return routes.sparse if run.step in sparse else None
-
-    def _route_of_timestep(self, routes: Routes, step: int, noise: float) -> Route | None:
-        """For a run of unknown length, in which a fraction is one of the way from a `noise` of 1 to 0."""
-        first, last, noise = self.settings.dense_steps or 0, self.settings.dense_last_steps or 0, min(noise, 1)
-        if last and isinstance(last, int):
-            self.warn(
-                f"dense_last_steps={last} is not applied, because a timestep does not tell how many steps are left; "
-                "give it as a fraction, or call set_step(i, total) in your loop"
-            )
-        elif last and round(noise, 6) <= last:
-            return None
-        is_warming_up = step < first if isinstance(first, int) else first == 1 or round(1 - noise, 6) < first
-        return routes.warmup if is_warming_up else routes.sparse
+        return stage
 
 
 def _chunk_by_chunk(dense: DenseAttention, causal: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

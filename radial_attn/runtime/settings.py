@@ -13,9 +13,10 @@ from radial_attn.errors import InputError, positive_number, share, true_or_false
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.masks import find_mask
 from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE, check_quality
-from radial_attn.masks.base import Mask
+from radial_attn.masks.base import Mask, Selector
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern, check_block_size, check_density, resolve_pattern
+from radial_attn.masks.support import OF_SETTINGS, Use, why_unsupported
 
 _WIDTHS = ("density", "decay_factor", "min_recall")  # the ways to say how much a mask keeps
 
@@ -72,7 +73,7 @@ class Settings:
         self.mask.check(self)
 
     def _take_level(self) -> None:
-        """Fill in what `quality` settles at every size. Its densities wait for `at_size`."""
+        """Fill in the pattern and the warm-up that `quality` stands for. `at_size` fills in its densities."""
         check_quality(self.quality)
         radial = [name for name in ("decay_factor", "min_recall", "calibration", "far_field") if getattr(self, name)]
         if radial and self.pattern is None:
@@ -94,13 +95,14 @@ class Settings:
     def _checked_budget(self) -> dict[str, Any]:
         if self.min_recall is None:
             if self.calibration is not None:
-                raise InputError("a calibration serves a recall budget; give min_recall too, such as 0.9")
+                raise InputError(
+                    "a calibration holds the measurements for min_recall; give min_recall too, such as 0.9"
+                )
             return {}
         if self.decay_factor is not None or self.density is not None:
             raise InputError("min_recall chooses each head's mask, so leave out decay_factor and density")
         if not isinstance(self.calibration, str | os.PathLike | None):
             raise InputError(f"calibration must be the path of a saved one, not {self.calibration!r}")
-        check_backend(self.backend, Feature.HEAD_CHOICE)
         return {
             "min_recall": share("min_recall", self.min_recall, "the share of attention's weight to keep"),
             "calibration": None if self.calibration is None else os.fspath(self.calibration),
@@ -142,10 +144,23 @@ class Settings:
     def is_radial(self) -> bool:
         return isinstance(self.mask, RadialMask)
 
+    def why_unsupported(self, *uses: Use, selector: Selector | None = None) -> str | None:
+        """The message for the first of these uses that the method or a setting lacks. None if they have them all."""
+        shared = [support for support in OF_SETTINGS if getattr(self, support.subject)]
+        return why_unsupported(uses, [*shared, *self.mask.support(self, selector)])
+
+    def check_support(self, *uses: Use, selector: Selector | None = None) -> None:
+        """Raise unless the method, the settings and a named backend support these uses."""
+        if reason := self.why_unsupported(*uses, selector=selector):
+            raise InputError(reason)
+        if Use.RING in uses:  # the parts of a ring are merged by their log-sum-exp
+            check_backend(self.backend, Feature.LSE)
+
     @property
-    def radial_pattern(self) -> RadialPattern:
-        """The pattern with the decay factor in it."""
-        return resolve_pattern(self.pattern or "wan", self.decay_factor)
+    def method_summary(self) -> list[str]:
+        """What a report says of the method, after the density."""
+        parts = {"with the far field": self.far_field, "adaptive": self.pattern == "adaptive"}
+        return [part for part, applies in {**parts, f"quality {self.quality}": self.quality}.items() if applies]
 
     @property
     def always_dense(self) -> bool:

@@ -19,6 +19,7 @@ from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import attention_settings
 from radial_attn.generation.request.placement import Placement, choose_placement
 from radial_attn.generation.request.sizes import check_size, picture_size, whole_latent_frames
+from radial_attn.masks import Use
 from radial_attn.runtime import Settings
 from radial_attn.training.options import TrainingOptions
 from radial_attn.training.sampling import NoiseLevels
@@ -96,6 +97,7 @@ def make_training_job(options: TrainingOptions, checkpoint: Checkpoint, ranks: R
         setting.name: getattr(options, setting.name) for setting in fields(Settings) if hasattr(options, setting.name)
     }
     settings = attention_settings({**given, "dense_steps": 0}).filled_from(preset.settings)
+    settings.check_support(Use.GRADIENTS)
     check_backend(settings.backend, Feature.GRADIENTS)
     placement.check_model(settings, preset)
     frames = whole_latent_frames(options.frames or 2 * preset.frames - 1, preset)

@@ -60,5 +60,3 @@ class TrainingOptions:
         check_limits(self, fps=1000, rank=1024, learning_rate=1, flow_shift=1000)
         if not isinstance(self.pattern, str):
             raise InputError("a LoRA records its mask by name, so pattern must be one, such as 'radial' or 'wan'")
-        if self.pattern == "adaptive":
-            raise InputError("adaptive attention has no gradients; train with --pattern radial or dense")

@@ -157,7 +157,7 @@ def test_hunyuan15_builds_no_square_mask_in_sparse_layers():
 
 
 def test_the_example_in_the_docs_describes_a_real_model():
-    page = (Path(__file__).parents[2] / "docs/new-model.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
     sizes = {**tiny._SHAPE, "cross_attention_dim": 32, "caption_channels": tiny.WIDTH}
     model = tiny.seeded(diffusers.AllegroTransformer3DModel)(**sizes)
     with masked(radial_attn.radial_layout(25, FRAME, decay_factor=1), dense=lambda call: call == 0):

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import radial_attn
 from radial_attn import InputError, TokenGrid
 from radial_attn.families import family_of
-from radial_attn.runtime import route
+from radial_attn.runtime import runtime
 from tests import tiny, tiny_newer
 from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked, untimed
 from tests.adapters.test_adaptive import ADAPTIVE, adapted
@@ -227,10 +227,10 @@ def test_each_chunk_of_cosmos_transfer_has_a_warm_up_though_one_bar_counts_them_
 
 
 def test_minimax_h3s_backend_is_chosen_for_the_dtype_of_its_blocks_and_not_of_its_latents(monkeypatch):
-    pipe, dtypes, choose = minimax_h3(), set(), route.choose_backend
+    pipe, dtypes, choose = minimax_h3(), set(), runtime.choose_backend
     pipe.transformer.bfloat16()
     monkeypatch.setattr(
-        route, "choose_backend", lambda name, problem: dtypes.add(problem.dtype) or choose(name, problem)
+        runtime, "choose_backend", lambda name, problem: dtypes.add(problem.dtype) or choose(name, problem)
     )
     handle = radial_attn.apply(pipe, **SPARSE)
     run(pipe, **{**H3, "height": 32, "width": 32})

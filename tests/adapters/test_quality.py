@@ -16,8 +16,9 @@ from safetensors.torch import save_file
 
 import radial_attn
 from radial_attn import BackendError, InputError
+from radial_attn.masks import fixed
+from radial_attn.masks.radial import budget
 from radial_attn.masks.radial.calibration import Calibration
-from radial_attn.runtime import route
 from tests import tiny
 from tests.adapters.oracle import SPARSE, assert_same, distance, forward, generate, inputs_for, layout
 from tests.adapters.test_families import CASES
@@ -52,8 +53,9 @@ def true_recalls():
 
         return watched
 
-    with mock.patch.multiple(
-        route, sparse_attention=watching(route.sparse_attention), refined_attention=watching(route.refined_attention)
+    with (
+        mock.patch.object(fixed, "sparse_attention", watching(fixed.sparse_attention)),
+        mock.patch.object(budget, "refined_attention", watching(budget.refined_attention)),
     ):
         yield found
 

@@ -246,7 +246,7 @@ def quality_settings():
         with pytest.raises(InputError, match="calibrate in one process"):
             handle.save_calibration(file)
         radial_attn.apply(model, min_recall=0.5, calibration=file, **SPARSE)
-    with pytest.raises(InputError, match="does not serve sequence parallelism"):
+    with pytest.raises(InputError, match="calibration does not run under sequence parallelism"):
         forward(model, **size)
 
 

@@ -145,7 +145,7 @@ def context_parallelism():
         assert_same(forward(model), want[step])
     assert (handle.report().sparse_calls, handle.report().dense_backend) == (2, "reference")
     radial_attn.apply(model, quality="fast")
-    with pytest.raises(InputError, match="adaptive attention, which quality runs, needs all"):
+    with pytest.raises(InputError, match="adaptive attention, which quality runs, does not run under ring attention"):
         forward(model)
 
 
@@ -162,7 +162,7 @@ def a_pipeline_and_refusals():
     assert_same(generate(pipe), want)
     handle.remove()
     radial_attn.apply(pipe, measure=True)
-    with pytest.raises(InputError, match="measure needs all"):
+    with pytest.raises(InputError, match="measure does not run under ring attention"):
         radial_attn.parallelize(pipe, ring_degree=2)
 
 

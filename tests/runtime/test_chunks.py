@@ -63,11 +63,11 @@ def test_adaptive_attention_serves_the_newest_chunk():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"far_field": True}, "far_field would let later chunks"),
-        ({"quality": "fast"}, "quality chooses blocks by content.*leave it out"),
-        ({"pattern": "adaptive"}, "'adaptive' chooses blocks by content.*leave pattern out"),
-        ({"min_recall": 0.9}, "min_recall does not serve causal chunks"),
-        ({"measure": True}, "measure does not serve causal chunks"),
+        ({"far_field": True}, "far_field does not support causal chunks, where later chunks must not reach"),
+        ({"quality": "fast"}, "which quality runs, does not support causal chunks.*leave out quality"),
+        ({"pattern": "adaptive"}, "adaptive attention does not support causal chunks.*leave out that pattern"),
+        ({"min_recall": 0.9}, "min_recall does not support causal chunks"),
+        ({"measure": True}, "measure does not support causal chunks"),
     ],
 )
 def test_what_could_leak_is_refused_at_the_first_call(settings, message):

@@ -12,7 +12,7 @@ from radial_attn.adapters.comfyui.run import Run
 from radial_attn.adapters.comfyui.schedule import Schedule
 from radial_attn.backends import BACKENDS
 from radial_attn.errors import InputError
-from radial_attn.masks import MASKS
+from radial_attn.masks import MASKS, find_mask
 from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE
 from radial_attn.runtime import Runtime
 
@@ -78,7 +78,7 @@ def _settings(quality: str, advanced: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: advanced.get(name, options["default"]) for name, (_, options) in _ADVANCED.items()}
     settings |= {name: settings[name] or None for name in _AUTOMATIC_AT_ZERO}
     settings |= {name: float(settings[name]) for name in ("dense_steps", "dense_last_steps")}  # an int would count
-    settings["quality"] = quality if settings["pattern"] == "adaptive" else None
+    settings["quality"] = quality if "warmup_density" in find_mask(settings["pattern"]).takes else None
     if settings["dense_steps"] + settings["dense_last_steps"] >= 1:
         raise InputError("dense_steps and dense_last_steps cover the whole denoising; lower them, or bypass the node")
     Runtime(**settings)

@@ -20,12 +20,11 @@ from radial_attn.adapters.diffusers.tokenizer import warn_if_spaces_are_lost
 from radial_attn.errors import InputError
 from radial_attn.families import CAUTIOUS, Family, built_in_family, family_of, named_preset, unsupported
 from radial_attn.layout import BlockLayout
-from radial_attn.masks.base import Mask
+from radial_attn.masks import Mask, Use
 from radial_attn.masks.radial.rule import RadialPattern
 from radial_attn.parallel.job import join_job
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Report, Settings
-from radial_attn.runtime.ring_routes import check_ring_settings
 
 
 class Handle:
@@ -200,7 +199,7 @@ def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle
         patch = serving(model)
         shard_plan_of(patch.family if patch else family_of(model))
         if patch and ring_degree != 1:
-            check_ring_settings(patch.runtime.settings)
+            patch.runtime.settings.check_support(Use.RING)
     join_job()
     ring_degree = check_ring_degree(ring_degree, dist.get_world_size(group))
     if not any(map(serving, transformers)):

@@ -14,8 +14,7 @@ from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.adapters.diffusers.unknown_model import why_unsearchable, with_template
 from radial_attn.errors import InputError
 from radial_attn.families import Family, built_in_family, unsupported
-from radial_attn.masks.adaptive.mask import AdaptiveMask
-from radial_attn.runtime.ring_routes import check_ring_settings
+from radial_attn.masks import Use
 
 
 @dataclass
@@ -35,14 +34,14 @@ class Installer:
 
     def _install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
         patches = [self._patch(model, self._prefix(target, name)) for name, model in experts.items()]
-        self._check_calibration(target, patches)
+        self._check_mask_fits(target, patches)
         for patch in patches:
             if (earlier := patch_of(patch.transformer)) and earlier.sharding:
                 self.sharded, self.group, self.ring_degree = True, earlier.sharding.group, earlier.sharding.ring_degree
         for patch in patches if self.sharded else ():
             shard_plan_of(patch.family)
         if self.ring_degree > 1:
-            check_ring_settings(self.runtime.settings)
+            self.runtime.settings.check_support(Use.RING)
 
         for patch in patches:  # every refusal lies above, so none leaves a model half patched
             earlier_patches, patch.is_bare = patches_of(patch.transformer), isinstance(target, nn.Module)
@@ -72,7 +71,7 @@ class Installer:
     def _patch(self, model: Any, prefix: str) -> Patch:
         if family := self.family or built_in_family(model):
             return Patch(model, family, self.runtime, prefix)
-        if isinstance(self.runtime.settings.mask, AdaptiveMask):  # the one mask that needs no frames
+        if not self.runtime.mask.needs_frames:
             return SearchingPatch(model, self.runtime, prefix)
         hint = ". With quality='balanced' or pattern='adaptive', apply looks for its self-attention by itself"
         raise with_template(model, unsupported(type(model).__name__) + ("" if why_unsearchable(model) else hint))
@@ -83,9 +82,7 @@ class Installer:
             return ""  # a version 1 file may name a lone second expert's layers as the first one's
         return layer_prefix(expert)
 
-    def _check_calibration(self, target: Any, patches: list[Patch]) -> None:
-        if self.runtime.calibration is None:
-            return
+    def _check_mask_fits(self, target: Any, patches: list[Patch]) -> None:
         heads = dict(self.runtime.heads)
         for patch in patches:
             heads |= patch.heads_by_layer()
@@ -93,4 +90,4 @@ class Installer:
         sparse = [site.name for patch in patches for site in patch.sites if site.depth >= first_sparse]
         has_two = not isinstance(target, nn.Module) and getattr(target, "config", {}).get("boundary_ratio") is not None
         absent = set(EXPERTS) - set(map(expert_of_layer, heads)) if has_two else set()
-        self.runtime.calibration.check_model(heads, sparse, lambda layer: expert_of_layer(layer) in absent)
+        self.runtime.mask.check_model(heads, sparse, lambda layer: expert_of_layer(layer) in absent)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,10 +27,11 @@ from radial_attn.backends import Problem
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
+from radial_attn.masks.support import parallel_uses
 from radial_attn.parallel import Shards
-from radial_attn.runtime.report.tally import FinishedCall
-from radial_attn.runtime.ring_routes import check_ring_settings, on_ring
-from radial_attn.runtime.route import Route, Routes, attention_dtype
+from radial_attn.runtime.route import attention_dtype
+from radial_attn.runtime.routes import Routes, on_ring
+from radial_attn.runtime.tally import FinishedCall
 
 _STATE_VERSION = 3
 
@@ -198,20 +199,23 @@ class Patch:
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded, host)
         if reason := family.why_dense and family.why_dense(config, inputs):
             routes = self._kept_dense(routes, reason)
+        if not is_alone:
+            runtime.settings.check_support(*parallel_uses(ring_degree), selector=routes.selector)
         if ring_degree > 1:
             routes = on_ring(routes, Problem(device, dtype, self._head_dim))
         dense_layers = runtime.settings.dense_layers or 0
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
-        is_opaque, calls = family.unpadded_text and not gradients, {}
+        passes_layer = runtime.mask.needs_layer  # an opaque operator cannot take a module
+        is_opaque, calls = family.unpadded_text and not gradients and not passes_layer, {}
         for site in self.sites:
             prefers_stock = chosen_backend(site.attention.processor) is not None
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
             # A stock call is intercepted only to check it, so that what a sparse step would refuse is refused early.
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)
             redirection = Redirection(
-                route, grid.video_end, padding, shards, is_opaque=is_opaque or ring_degree > 1, ring_degree=ring_degree
+                route, grid.video_end, padding, shards, True, is_opaque or ring_degree > 1, ring_degree, passes_layer
             )
             calls[site.attention] = LayerCall(UNTOUCHED if is_untouched else redirection, record)
         call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
@@ -229,8 +233,7 @@ class Patch:
 
     def _kept_dense(self, routes: Routes, reason: str) -> Routes:
         self.runtime.warn(f"attention ran dense because {reason}")
-        stock = Route(routes.grid.tokens, causal=routes.grid.causal)
-        return replace(routes, no_gain=reason, stock=stock, dense=stock)
+        return routes.kept_dense(reason)
 
     def finish(self, forward: Forward) -> None:
         """Count the calls of a forward that has ended, and check the masks that they met."""
@@ -303,10 +306,7 @@ class Patch:
             return
         if context is not None and self.sharding is not None:
             raise InputError("radial_attn.parallelize and enable_parallelism both share out the tokens; use only one")
-        if context is not None and context.ring_degree > 1:
-            check_ring_settings(self.runtime.settings)
-        if self.runtime.calibration is not None:
-            raise InputError("a calibration does not serve sequence parallelism; leave it out, and min_recall measures")
+        self.runtime.settings.check_support(*parallel_uses(1 if context is None else context.ring_degree))
         if self.runtime.settings.measure:
             self.runtime.warn(
                 "under sequence parallelism, each rank's error and recall cover its own share of the heads"

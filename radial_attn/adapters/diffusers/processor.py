@@ -1,4 +1,4 @@
-"""The seam: a copy of a module's own attention processor that runs its stock code under a `Redirect`."""
+"""A copy of a module's own attention processor, which runs its stock code under a `Redirect`."""
 
 import functools
 import warnings
@@ -12,6 +12,7 @@ from radial_attn.adapters.diffusers.internals import BACKEND_ATTRIBUTE, PARALLEL
 from radial_attn.adapters.diffusers.modes import active_modes, call_under
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, Layer, Redirect
 from radial_attn.runtime.race import HostAttention
+from radial_attn.runtime.route import LayerInput
 
 
 class Patched:
@@ -101,13 +102,19 @@ def _derive(base: type) -> type[Patched]:
         ):
             kwargs["attention_mask"] = text_mask.to("meta")  # the square is never read, so let it take no memory
         layer_call.other_modes = active_modes()
-        redirect = Redirect(layer, layer_call, redirection, text_mask)
+        layer_input = _layer_input(*args, **kwargs) if redirection.passes_layer else None
+        redirect = Redirect(layer, layer_call, redirection, text_mask, layer_input)
         return call_under(redirect, lambda: stock_call(self, *args, **kwargs))
 
     members = {BACKEND_ATTRIBUTE: property(Patched._backend_in_force, Patched._choose_backend)}
     if hasattr(base, PARALLEL_ATTRIBUTE):
         members[PARALLEL_ATTRIBUTE] = property(Patched._parallelism_in_force, Patched._choose_parallelism)
     return type(f"Radial{base.__name__}", (Patched, base), {"__call__": call, "__module__": __name__, **members})
+
+
+def _layer_input(attn: Any = None, hidden_states: Tensor | None = None, *_: Any, **__: Any) -> LayerInput:
+    """Every processor of diffusers takes these two arguments first."""
+    return LayerInput(attn, hidden_states)
 
 
 def chosen_backend(processor: Any) -> Any:

@@ -17,10 +17,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from radial_attn.errors import InputError
+from radial_attn.grid import TokenGrid
 from radial_attn.ops.plan_cache import planning_op
 from radial_attn.parallel import Shards, ring_attention
 from radial_attn.runtime.per_thread import PerThread
-from radial_attn.runtime.route import CallRecord, Route, attention_dtype
+from radial_attn.runtime.report.record import CallRecord
+from radial_attn.runtime.route import LayerInput, Route, attention_dtype
 
 # Scripts often assign another function to `F.scaled_dot_product_attention`. This is the one that torch runs.
 TORCH_ATTENTION = torch._C._nn.scaled_dot_product_attention
@@ -36,6 +38,7 @@ class Redirection:
         intercepts: False leaves the stock processor wholly alone.
         is_opaque: Compiled code leaves the call to an operator that reads the route as it runs. One graph then serves
             every route and length, but has no gradients.
+        passes_layer: The method is given the attention module and its input.
         ring_degree: Above 1, ring attention runs the route's layout on the `shards`.
     """
 
@@ -46,9 +49,11 @@ class Redirection:
     intercepts: bool = True
     is_opaque: bool = False
     ring_degree: int = 1
+    passes_layer: bool = False
 
 
-UNTOUCHED = Redirection(Route(0), intercepts=False)
+NO_ROUTE = Route(TokenGrid(1, 1))  # for a call whose size does not matter, or is not known yet
+UNTOUCHED = Redirection(NO_ROUTE, intercepts=False)
 # From a call's queries, its keys and whether it has a mask, its own redirection, or None if it is not the video's.
 Finder = Callable[[Tensor, Tensor, bool], Redirection | None]
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
@@ -93,9 +98,17 @@ class Layer:
 class Redirect(TorchFunctionMode):
     """While it is active, on this thread only, `scaled_dot_product_attention` follows a route."""
 
-    def __init__(self, layer: Layer, call: LayerCall, redirection: Redirection, text_mask: Tensor | None) -> None:
+    def __init__(
+        self,
+        layer: Layer,
+        call: LayerCall,
+        redirection: Redirection,
+        text_mask: Tensor | None,
+        layer_input: LayerInput | None = None,
+    ) -> None:
         super().__init__()
         self.layer, self.call, self.redirection, self.text_mask = layer, call, redirection, text_mask
+        self.layer_input = layer_input
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -130,12 +143,12 @@ class Redirect(TorchFunctionMode):
         redirection = self.redirection if find is None else find(query, key, attn_mask is not None)
         if redirection is None or query.shape[-2] != key.shape[-2]:  # cross-attention, as image adapters add
             return stock(query, key, value)
-        route, shards = redirection.route, redirection.shards
+        route, shards, grid = redirection.route, redirection.shards, redirection.route.grid
         _check_call(redirection, query, dropout_p, is_causal)
-        if route.causal is None:
-            kv_lengths = self._lengths(attn_mask, query.shape[0], route.tokens)
+        if grid.causal is None:
+            kv_lengths = self._lengths(attn_mask, query.shape[0], grid.tokens)
         else:
-            kv_lengths, self.call.mask_fits = None, _is_causal_mask(attn_mask, route.tokens, route.causal)
+            kv_lengths, self.call.mask_fits = None, _is_causal_mask(attn_mask, grid.tokens, grid.causal)
         self.call.intercepted = True
         factor = query.shape[3] ** -0.5 if scale is None else scale
 
@@ -143,9 +156,9 @@ class Redirect(TorchFunctionMode):
             return stock(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return route.attend(self.call.record, q, k, v, kv_lengths, factor, dense)
+            return route.attend(self.call.record, q, k, v, kv_lengths, factor, dense, self.layer_input)
 
-        if route.selector is None and shards is None and route.probe is None:
+        if route.selector is None and shards is None and route.observer is None:
             return self.call.record.time(lambda: stock(query, key, value), query.device)
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
         if redirection.ring_degree > 1:
@@ -213,7 +226,7 @@ def _is_causal_mask(mask: Tensor | None, tokens: int, causal: int) -> Tensor:
 def _check_call(redirection: Redirection, query: Tensor, dropout_p: float, is_causal: bool) -> None:
     if dropout_p != 0 or is_causal:
         raise InputError("the patch takes no dropout and no is_causal, and this model asks for one; remove the patch")
-    tokens, shards = redirection.route.tokens, redirection.shards
+    tokens, shards = redirection.route.grid.tokens, redirection.shards
     most = tokens if shards is None else tokens - redirection.video_end + shards.size
     least = redirection.video_end if redirection.text_padding == "trimmed" else most
     if query.dim() != 4 or not least <= query.shape[2] <= most:

@@ -1,4 +1,4 @@
-"""`SearchingPatch`: adaptive attention on a transformer that has no family.
+"""`SearchingPatch`: a method that needs no frames, such as adaptive attention, on a transformer that has no family.
 
 The latents give the number of the video's tokens. A call with that many queries or more, and as many keys, is the
 video's self-attention. Each call is judged as it comes, so no trial forward makes the first run differ.
@@ -17,7 +17,7 @@ from radial_attn.adapters.diffusers.bypass import why_not_intercepted
 from radial_attn.adapters.diffusers.hooks import PATCHING, Forward
 from radial_attn.adapters.diffusers.patch import Patch, Site
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.adapters.diffusers.redirect import LayerCall, Redirection
+from radial_attn.adapters.diffusers.redirect import NO_ROUTE, LayerCall, Redirection
 from radial_attn.adapters.diffusers.unknown_model import (
     not_found,
     possible_self_attention,
@@ -27,8 +27,9 @@ from radial_attn.adapters.diffusers.unknown_model import (
 from radial_attn.errors import InputError
 from radial_attn.families import Family
 from radial_attn.grid import TokenGrid
-from radial_attn.runtime.report.tally import FinishedCall
-from radial_attn.runtime.route import Route, Routes, attention_dtype
+from radial_attn.runtime.route import attention_dtype
+from radial_attn.runtime.routes import Routes
+from radial_attn.runtime.tally import FinishedCall
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,12 @@ class SearchingPatch(Patch):
             video = video_of_latents(self.transformer.config, inputs)
         except InputError as error:
             raise not_found(self.transformer, str(error)) from None
-        search = _Search(self, {}, self._device_of(latents), not gradients, video, gradients)
+        passes_layer = self.runtime.mask.needs_layer
+        search = _Search(self, {}, self._device_of(latents), not gradients and not passes_layer, video, gradients)
+        unknown = Redirection(NO_ROUTE, is_opaque=search.is_opaque, passes_layer=passes_layer)
         for site in self.sites:
             find = functools.partial(self._redirection_of, search, site)
-            search.calls[site.attention] = LayerCall(Redirection(Route(0), is_opaque=search.is_opaque), find=find)
+            search.calls[site.attention] = LayerCall(unknown, find=find)
         return search
 
     @torch.compiler.disable

@@ -39,8 +39,6 @@ def ring_of_diffusers(context: Any, grid: TokenGrid) -> tuple[Shards | None, int
 class Sharding:
     """The hooks that make one transformer work on this rank's tokens only."""
 
-    ring_degree = 1  # for a version 1 pickle
-
     def __init__(
         self, transformer: nn.Module, family: Family, group: "dist.ProcessGroup | None", ring_degree: int
     ) -> None:

@@ -8,8 +8,6 @@ from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend
 from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.errors import InputError
-from radial_attn.masks.adaptive.kernels.method import RUN
-from radial_attn.masks.adaptive.mask import AdaptiveSelector
 from radial_attn.masks.base import Selector
 from radial_attn.runtime.settings import Settings
 
@@ -20,8 +18,6 @@ _STOCK, _STOCK_WITH_MASK = 570, 390
 _LINEAR, _LINEAR_FP8 = 685, 1270
 # Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.
 _POINTWISE, _POINTWISE_COMPILED = 9e-11, 3e-11
-# Seconds that adaptive attention takes to find its blocks: for each token of each head, and at the least.
-_CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
 _PROMPT_TOKENS = 512
 
 
@@ -48,20 +44,12 @@ class CalculatedCosts:
     def stock(self) -> float:
         return self._attention(_STOCK_WITH_MASK if self.work.is_padded else _STOCK)
 
-    def dense(self, settings: Settings) -> float:
-        backend = self.backend(settings.backend)
-        if not backend.exact:
-            backend = self.backend("auto")
-        if backend.runs_dense_steps:
-            return self._attention(_ATTENTION[backend.name])
-        return self._attention(_ATTENTION["hopper"]) if self.work.is_padded else self.stock()
+    def dense(self, backend: str) -> float:
+        return self._attention(_ATTENTION[backend])
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
         whole = self._attention(_ATTENTION[self.backend(settings.backend).name])
-        if not isinstance(selector, AdaptiveSelector):
-            return whole * selector.density
-        choosing = max(_LEAST_CHOOSING, _CHOOSING * self.work.grid.tokens * self.work.heads)
-        return whole * (selector.density + 1 / RUN) + choosing
+        return selector.estimated_seconds(whole, self.work.grid.tokens * self.work.heads)
 
     def _attention(self, rate: float) -> float:
         return 4 * self.work.width * self.work.grid.tokens**2 / (rate * _TERA)

@@ -51,18 +51,15 @@ class MeasuredCosts:
     def stock(self) -> float:
         return self._stock(self.work.grid.tokens)
 
-    def dense(self, settings: Settings) -> float:
-        backend = self.backend(settings.backend)
-        if self.dense_backend != "native":  # the patch leaves dense calls to the user's choice
-            return self.stock()
-        return self._dense((backend if backend.exact else self.backend("auto")).name)
+    def dense(self, backend: str) -> float:
+        return self._dense(backend)
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
         mask = {name: getattr(settings, name) for name in ("pattern", "decay_factor", "density", "block_size")}
-        return self._time_runtime(**mask, backend=self.backend(settings.backend).name, dense_steps=0, dense_layers=0)
+        return self._time_runtime(**mask, backend=settings.backend, dense_steps=0, dense_layers=0)
 
     def _time_dense(self, backend: str) -> float:
-        return self._time_runtime(backend=backend, dense_steps=1.0)
+        return self._time_runtime(backend=backend, dense_steps=1.0, quantize_dense=not self.backend(backend).exact)
 
     def _time_runtime(self, **settings: Any) -> float:
         grid = self.work.grid

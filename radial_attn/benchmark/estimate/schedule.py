@@ -1,10 +1,18 @@
 """`estimate`: a run's denoising time under each setting, from the costs of one layer's parts."""
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
+import torch
+
+from radial_attn.backends import Problem
 from radial_attn.benchmark.denoising import forwards_per_step
 from radial_attn.benchmark.estimate.workload import Costs, Workload
+from radial_attn.runtime.route import Route
+from radial_attn.runtime.routes import Routes
+from radial_attn.runtime.schedule import stage_of_step
 from radial_attn.runtime.settings import Settings
 
 
@@ -41,31 +49,23 @@ def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8
 
 
 def _mean_attention(work: Workload, costs: Costs, settings: Settings) -> tuple[float, float | None, str | None]:
-    """The mean seconds of a call, by the rules of `Routes`; the density after the warm-up; and why there is none."""
-    steps = work.preset.steps
-    seconds, density, note = _sparse_call(work, costs, settings)
-    if note is not None:
-        return costs.stock(), None, note
-    sparse_steps = 0 if settings.always_dense else len(settings.sparse_steps(steps))
-    stages = [(sparse_steps, seconds)]
-    if settings.warmup_density is not None and not settings.always_dense:
-        exact = settings.backend if costs.backend(settings.backend).exact else "auto"
-        early = _sparse_call(work, costs, replace(settings, density=settings.warmup_density, backend=exact))
-        stages += [(len(settings.warmup_steps(steps)), early[0])] if early[2] is None and early[1] < 1 else []
-    layers, dense = sum(depth >= (settings.dense_layers or 0) for depth in work.depths), costs.dense(settings)
-    mean = dense + sum(count * (call - dense) for count, call in stages) * layers / (steps * len(work.depths))
-    return (
-        (mean, density, None)
-        if sparse_steps and layers
-        else (mean, None, "the warm-up or the dense layers cover the whole run")
-    )
+    """The mean seconds of a call on the runtime's own routes, the density after the warm-up, and why there is none."""
+    problem, is_hosts = Problem(costs.device, torch.bfloat16, work.head_dim), costs.dense_backend != "native"
+    routes = Routes.choose(work.grid, problem, work.is_padded, settings.mask, settings, lambda n, _: costs.backend(n))
 
+    @cache
+    def seconds(route: Route) -> float:
+        if route.selector is None:
+            return costs.stock()
+        if not route.is_sparse:
+            return costs.dense(route.backend)
+        return costs.sparse(replace(route.settings, backend=route.backend), route.selector)
 
-def _sparse_call(work: Workload, costs: Costs, settings: Settings) -> tuple[float, float, str | None]:
-    """Its seconds, its density, and why `auto` would not make it."""
-    selector, backend = settings.mask.prepare(work.grid, settings), costs.backend(settings.backend)
-    note = backend.why_no_gain(work.grid.tokens, selector.density, costs.device) if settings.backend == "auto" else None
-    seconds = 0.0 if note else costs.sparse(settings, selector)
-    if settings.backend == "auto" and costs.dense_backend != "native" and seconds >= costs.stock():
-        note = f"your attention backend {costs.dense_backend} is faster here than the sparse kernel"
-    return seconds, selector.density, note
+    if is_hosts and settings.backend == "auto":
+        routes = routes.without_slower(f"your attention backend {costs.dense_backend}", costs.stock(), seconds)
+    stages = [stage_of_step(settings, step, work.preset.steps) for step in range(work.preset.steps)]
+    calls = [routes.of_call(stage, depth, is_hosts) for stage in stages for depth in work.depths]
+    mean = statistics.fmean(map(seconds, calls))
+    if routes.no_gain or routes.sparse not in calls:
+        return mean, None, routes.no_gain or "the warm-up or the dense layers cover the whole run"
+    return mean, routes.selector.density, None

@@ -59,8 +59,8 @@ class Costs(Protocol):
     def stock(self) -> float:
         """Self-attention without the patch."""
 
-    def dense(self, settings: Settings) -> float:
-        """Self-attention in a dense step or layer."""
+    def dense(self, backend: str) -> float:
+        """Self-attention over every block, on one of our backends."""
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
         """Self-attention over the blocks of a selector that was prepared with these settings."""

@@ -33,9 +33,9 @@ from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.masks.support import parallel_uses
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Settings
-from radial_attn.runtime.ring_routes import check_ring_settings
 
 
 @dataclass(frozen=True)
@@ -125,13 +125,13 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     preset = checkpoint.preset
     block_size = {**preset.settings, **options.settings}.get("block_size", settings.block_size)
     settings = replace(settings.filled_from(preset.settings), block_size=block_size)
-    if check_ring_degree(options.ring_degree, ranks.count) > 1:
-        check_ring_settings(settings)
+    ring_degree = check_ring_degree(options.ring_degree, ranks.count)
     if ranks.count > 1:
+        settings.check_support(*parallel_uses(ring_degree))
         shard_plan_of(checkpoint.family)
-        if settings.calibration or options.save_calibration:
+        if options.save_calibration:
             raise InputError(
-                "a calibration does not serve sequence parallelism; use --min-recall alone, or one process"
+                "a calibration cannot be saved under sequence parallelism; drop --save-calibration, or use one process"
             )
     placement.check_model(settings, preset)
 

@@ -7,8 +7,6 @@ from radial_attn.errors import InputError, check_video_size, whole_number
 from radial_attn.families import Preset
 from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.layout.block_layout import check_tokens
-from radial_attn.masks.radial.calibration import Calibration
-from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.runtime import Settings
 
 _MAX_FRAME_PIXELS = 8192 * 16_384  # ffmpeg holds no frame of twice as many
@@ -59,8 +57,7 @@ def check_size(height: int, width: int, frames: int, preset: Preset, settings: S
             f"{limit * preset.size_step:,} pixels a side, not {height}x{width}x{frames}; ask for less"
         )
     # This refuses what is too large to hold, and the radial masks keep their result for the first forward.
-    mask = settings.mask if settings.calibration is None else RadialMask(Calibration.load(settings.calibration))
-    mask.prepare(grid, settings)
+    settings.mask.loaded(settings).prepare(grid, settings)
     if height * width > _MAX_FRAME_PIXELS:
         raise InputError(
             f"the size is too large: a frame may have {_MAX_FRAME_PIXELS:,} pixels, not {height}x{width}; ask for less"

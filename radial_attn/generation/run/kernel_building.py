@@ -1,4 +1,4 @@
-"""Triton builds the adaptive pattern's kernels while the weights load, so that the first step does not wait for it."""
+"""Triton builds a method's kernels while the weights load, so that the first step does not wait for them."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,26 +7,25 @@ from contextlib import contextmanager
 import torch
 
 from radial_attn.generation.request.job import Job
-from radial_attn.masks.adaptive.attention import adaptive_attention
-from radial_attn.masks.adaptive.mask import AdaptiveMask
 
 
 @contextmanager
 def building_kernels(job: Job) -> Iterator[None]:
-    """A radial mask has one kernel, which the job's checks have built. Errors are left for the real call to raise."""
+    """Errors are left for the real call to raise."""
     with ThreadPoolExecutor(1) as pool:
-        if job.placement.device.type == "cuda" and isinstance(job.settings.mask, AdaptiveMask):
+        if job.placement.device.type == "cuda":
             pool.submit(attend_noise, job)
         yield
 
 
 def attend_noise(job: Job) -> None:
-    """One call of the job's length and head size, which decide the kernels. The density and the heads do not."""
+    """Let the job's method make a call of the job's length and head size."""
     preset, device = job.checkpoint.preset, job.placement.device
     grid = preset.grid(*map(job.arguments.get, ("height", "width", "num_frames")))
     generator = torch.Generator(device).manual_seed(0)  # the user's own random numbers must not move
     shape = 1, grid.tokens, 2, preset.config["attention_head_dim"]
-    x = torch.randn(shape, generator=generator, device=device, dtype=job.placement.dtype)
-    leading, trailing = grid.video_start, grid.tokens - grid.video_end
-    lengths = torch.full((1,), grid.tokens, dtype=torch.int32, device=device) if trailing else None
-    adaptive_attention(x, x, x, leading=leading, trailing=trailing, kv_lengths=lengths, backend=job.settings.backend)
+
+    def noise() -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=job.placement.dtype)
+
+    job.settings.mask.build_kernels(noise, grid, job.settings.backend)

@@ -15,13 +15,13 @@ from radial_attn.grid import TokenGrid
 from radial_attn.masks.adaptive.arrangement import arrange, problem_of
 from radial_attn.masks.adaptive.mask import AdaptiveMask, AdaptiveSelector
 from radial_attn.masks.adaptive.rule import AdaptiveRule
-from radial_attn.masks.base import AttentionCall, Mask, MaskSettings, Selection, Selector
+from radial_attn.masks.base import Attended, AttentionCall, Mask, MaskSettings, Selector
 
 
 class PixelWatch(Mask):
     """It stands in for the adaptive mask, and arranges each call a second time to see the blocks."""
 
-    takes = AdaptiveMask.takes
+    takes, supports = AdaptiveMask.takes, AdaptiveMask.supports
 
     def __init__(self, pixel: tuple[int, int, int], job: Job, processes: int) -> None:
         """`pixel` is its x, y and frame."""
@@ -71,10 +71,10 @@ class _Watcher(AdaptiveSelector):
         self.grid, self.token, self.backend = grid, token, backend
         self.times_exact, self.heads = torch.zeros(grid.tokens), 0  # summed over layers, steps and batch items
 
-    def select(self, call: AttentionCall) -> Selection:
+    def attend(self, call: AttentionCall) -> Attended:
         with working_on(call.q.device):
             backend = choose_backend(self.backend, problem_of(call.q))
             for part in arrange(call.q, call.k, call.v, call.kv_lengths, self.rule, call.scale, backend):
                 exact = part.exact_keys(self.token)
                 self.times_exact, self.heads = self.times_exact.to(exact.device) + exact.sum(0), self.heads + len(exact)
-        return super().select(call)
+        return super().attend(call)

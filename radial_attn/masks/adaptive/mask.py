@@ -1,20 +1,37 @@
 """Adaptive attention as a `Mask`. Its blocks come from each call's contents, so preparing it takes no work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from radial_attn.backends import check_backend
 from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
-from radial_attn.masks.adaptive.kernels.method import BLOCK
+from radial_attn.masks.adaptive.attention import adaptive_attention, attend_adaptively
+from radial_attn.masks.adaptive.kernels.method import BLOCK, RUN
 from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
-from radial_attn.masks.base import AttentionCall, Mask, MaskSettings, Selection, Selector
+from radial_attn.masks.base import Attended, AttentionCall, Mask, MaskSettings, Selector
+from radial_attn.masks.support import Support, Use
+
+# The seconds that an H200 takes to find the blocks: for each token of each head, and at the least.
+_CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
 
 
 @dataclass(frozen=True)
 class AdaptiveMask(Mask):
     takes = ("density", "warmup_density")
     default_density = DEFAULT_DENSITY
+    # It regroups tokens from the whole sequence, so it needs all of a head's keys at once and hides none of them.
+    supports = frozenset({Use.KEY_CACHE, Use.ULYSSES})
+    needs_frames = False
+
+    def support(self, settings: MaskSettings, selector: Selector | None) -> list[Support]:
+        subject = "adaptive attention" + (", which quality runs," if settings.quality else "")
+        fix = f"leave out {'quality' if settings.quality else 'that pattern'} to get the radial mask"
+        return [Support(subject, self.supports, fix)]
 
     def check(self, settings: MaskSettings) -> None:
         if settings.far_field:
@@ -34,14 +51,29 @@ class AdaptiveMask(Mask):
             )
         return AdaptiveSelector(rule, grid)
 
+    def build_kernels(self, noise: Callable[[], Tensor], grid: TokenGrid, backend: str) -> None:
+        """The length and the head size decide which kernels are built. The density and the heads do not."""
+        x, leading, trailing = noise(), grid.video_start, grid.tokens - grid.video_end
+        lengths = torch.full((1,), grid.tokens, dtype=torch.int32, device=x.device) if trailing else None
+        adaptive_attention(x, x, x, leading=leading, trailing=trailing, kv_lengths=lengths, backend=backend)
+
 
 class AdaptiveSelector(Selector):
     def __init__(self, rule: AdaptiveRule, grid: TokenGrid) -> None:
         super().__init__(BLOCK, rule.share_kept(grid.query_tokens, grid.tokens))
-        self.rule, self.head_densities = rule, (self.density,)
+        self.rule = rule
 
-    def select(self, call: AttentionCall) -> Selection:
-        return Selection(self.rule)
+    def needs(self, settings: MaskSettings) -> set[Feature]:
+        return {Feature.ADAPTIVE}
+
+    def attend(self, call: AttentionCall) -> Attended:
+        inputs = call.q, call.k, call.v, call.kv_lengths, self.rule, call.scale, call.backend
+        out, recall = attend_adaptively(*inputs, call.sample is not None)
+        return Attended(out, recall=None if call.sample is None else recall)
+
+    def estimated_seconds(self, dense_seconds: float, head_tokens: int) -> float:
+        """Every query also attends to one summary for each `RUN` keys."""
+        return dense_seconds * (self.density + 1 / RUN) + max(_LEAST_CHOOSING, _CHOOSING * head_tokens)
 
 
 MASKS = {"adaptive": AdaptiveMask()}

@@ -18,7 +18,7 @@ _AGAIN = "save one from a run with min_recall"
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """docs/quality.md describes the saved form.
+    """docs/mask.md describes the saved form.
 
     Attributes:
         patterns: The rungs of the ladder that was measured, but for the last, which is dense.

@@ -1,25 +1,50 @@
-"""The radial rule as a `Mask`: one layout for all heads, or under a recall budget one of a ladder for each head."""
+"""The radial rule as a `Mask`: one layout for all heads, or under `min_recall` a choice of layouts for each head."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
+from radial_attn.backends import check_backend
+from radial_attn.backends.base import Feature
 from radial_attn.grid import TokenGrid
-from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.masks.base import AttentionCall, FixedSelector, Mask, MaskSettings, Selection, Selector
+from radial_attn.masks.base import Mask, MaskSettings, Selector
+from radial_attn.masks.fixed import FixedSelector
+from radial_attn.masks.radial.budget import BudgetSelector
 from radial_attn.masks.radial.calibration import Calibration
-from radial_attn.masks.radial.ladder import Ladder, radial_ladder
+from radial_attn.masks.radial.ladder import radial_ladder
 from radial_attn.masks.radial.rule import PATTERNS, radial_layout, resolve_pattern
-from radial_attn.ops.recall import sparsest_meeting
+from radial_attn.masks.support import EVERY_USE, Support, Use
+
+_SUPPORT_OF_SETTINGS = (
+    Support("min_recall", frozenset({Use.ULYSSES})),
+    Support("calibration", frozenset()),  # a rank does not know which of the file's heads it has
+)
 
 
 @dataclass(frozen=True)
 class RadialMask(Mask):
-    """With a `calibration`, a budget follows that in place of measuring."""
+    """With a `calibration`, `min_recall` follows that in place of measuring."""
 
     calibration: Calibration | None = None
     takes = ("density", "decay_factor", "min_recall")
+    supports = EVERY_USE
+
+    def support(self, settings: MaskSettings, selector: Selector | None) -> list[Support]:
+        own = [support for support in _SUPPORT_OF_SETTINGS if getattr(settings, support.subject)]
+        return own + super().support(settings, selector)
+
+    def check(self, settings: MaskSettings) -> None:
+        if settings.min_recall is not None:
+            check_backend(settings.backend, Feature.HEAD_CHOICE)
+
+    def loaded(self, settings: MaskSettings) -> Mask:
+        return self if settings.calibration is None else RadialMask(Calibration.load(settings.calibration))
+
+    def check_model(
+        self, heads: Mapping[str, int], sparse_layers: Iterable[str], may_be_absent: Callable[[str], bool]
+    ) -> None:
+        if self.calibration is not None:
+            self.calibration.check_model(heads, sparse_layers, may_be_absent)
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
         pattern = resolve_pattern(settings.pattern or "wan", settings.decay_factor)
@@ -33,29 +58,6 @@ class RadialMask(Mask):
         patterns = pattern if self.calibration is None else self.calibration.patterns
         ladder = radial_ladder(*sizes, patterns, block, grid.text_first, grid.leading_tokens)
         return BudgetSelector(ladder, settings.min_recall, self.calibration)
-
-
-class BudgetSelector(Selector):
-    """Gives each head the sparsest rung of a ladder whose recall meets the budget."""
-
-    layout: BlockLayout
-
-    def __init__(self, ladder: Ladder, min_recall: float, calibration: Calibration | None) -> None:
-        super().__init__(ladder.layout.block_size, ladder.densities[0])
-        self.layout, self.head_densities, self.patterns = ladder.layout, ladder.densities, ladder.patterns
-        self.min_recall, self.calibration, self.needs_recall = min_recall, calibration, calibration is None
-
-    def select(self, call: AttentionCall) -> Selection:
-        if call.planned_choice is not None:
-            return Selection(self.layout, call.planned_choice.to(call.q.device))
-        assert call.recall is not None
-        return Selection(self.layout, self.choice_given(call.recall))
-
-    def planned_choice(self, layer: str, step: int | None, total: int) -> Tensor | None:
-        return None if self.calibration is None else self.choice_given(self.calibration.recall_at(layer, step, total))
-
-    def choice_given(self, recall: Tensor) -> Tensor:
-        return sparsest_meeting(recall, self.min_recall)
 
 
 MASKS = dict.fromkeys(PATTERNS, RadialMask())

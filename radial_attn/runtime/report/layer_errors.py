@@ -1,6 +1,7 @@
 """`LayerErrors`: how far each layer's attention lay from dense attention in a run."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -21,6 +22,12 @@ class LayerErrors:
     layers: list[str]
     mean: list[float]
     highest: list[float]
+
+    @classmethod
+    def of(cls, errors: Mapping[str, list[float]]) -> "LayerErrors | None":
+        """From the error of each call, by layer. None if no call was measured."""
+        calls = errors.values()
+        return cls(list(errors), list(map(statistics.fmean, calls)), list(map(max, calls))) if errors else None
 
     def summary(self) -> str:
         """One line with the mean error, and the highest with its layer."""

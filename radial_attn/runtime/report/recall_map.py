@@ -3,7 +3,9 @@
 import os
 import statistics
 from dataclasses import dataclass
+from operator import add
 from pathlib import Path
+from typing import NamedTuple
 
 from radial_attn.errors import InputError
 
@@ -58,3 +60,35 @@ class RecallMap:
         if Path(path).suffix.lower() != ".png":
             raise InputError(f"cannot write {os.fspath(path)!r}: the map is a PNG, so end the name with .png")
         save_picture(draw_recall(self.layers, self.mean, self.density, f"Recall is {self.summary()}"), Path(path))
+
+
+class _Heads(NamedTuple):
+    """One layer's calls so far. Each list has a value for each head."""
+
+    lowest: list[float]
+    recall_sum: list[float]
+    density_sum: list[float]
+    calls: int
+
+
+class RecallSums:
+    """Adds up the recall and the density of each head over a run's sparse calls."""
+
+    def __init__(self) -> None:
+        self._layers: dict[str, _Heads] = {}
+
+    def add(self, layer: str, recall: list[float], density: list[float]) -> None:
+        if (old := self._layers.get(layer)) is None:
+            self._layers[layer] = _Heads(recall, recall, density, 1)
+        else:
+            sums = list(map(add, old.recall_sum, recall)), list(map(add, old.density_sum, density))
+            self._layers[layer] = _Heads(list(map(min, old.lowest, recall)), *sums, old.calls + 1)
+
+    def map(self) -> RecallMap | None:
+        """None if no call was measured."""
+        layers = self._layers.values()
+        mean = [[total / heads.calls for total in heads.recall_sum] for heads in layers]
+        density = [[total / heads.calls for total in heads.density_sum] for heads in layers]
+        return (
+            RecallMap(list(self._layers), mean, [list(heads.lowest) for heads in layers], density) if layers else None
+        )

@@ -95,10 +95,8 @@ class Report:
             text = f" + {others:,} text or conditioning" if others else ""
             rows.append(("tokens", f"{self.grid.frames} frames x {self.grid.tokens_per_frame:,}{text}"))
         if self.sparse_calls:
-            far = ", with the far field" if self.settings.far_field else ""
-            far += ", adaptive" if self.settings.pattern == "adaptive" else ""
-            far += f", quality {self.settings.quality}" if self.settings.quality else ""
-            rows.append(("sparse", f"{self.sparse_calls:,} calls on {self.backend}, density {self.density:.3f}{far}"))
+            parts = f"{self.sparse_calls:,} calls on {self.backend}", f"density {self.density:.3f}"
+            rows.append(("sparse", ", ".join([*parts, *self.settings.method_summary])))
         if self.dense_calls:
             rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))
         if self.bypassed_calls:

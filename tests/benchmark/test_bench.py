@@ -173,6 +173,6 @@ def test_doctor_notices_wrong_adaptive_attention(monkeypatch):
         pytest.skip(reason)
     q, k, v = torch.randn(3, 1, 600, 1, 128, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
     assert adaptive_agrees(backend, q, k, v, 0.01)
-    forward = backend.forward_reordered
-    monkeypatch.setattr(backend, "forward_reordered", lambda tiles, q, *rest: forward(tiles, q * 1.1, *rest))
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda plan, q, *rest, **more: forward(plan, q * 1.1, *rest, **more))
     assert not adaptive_agrees(backend, q, k, v, 0.01)

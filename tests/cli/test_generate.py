@@ -53,6 +53,7 @@ def test_every_setting_of_apply_has_a_flag(options_of):
         "--density 0.3",
         "--far-field --measure --min-recall 0.9 --calibration saved",
         "--quality fast --warmup-density 0.4",
+        "--use_sage_attention",  # the only flag that sets `quantize_dense`
     )
     seen = [attention_settings(options_of("generate", line)[1].settings) for line in lines]
     quality = Settings(far_field=True, measure=True, min_recall=0.9, calibration="saved")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from radial_attn import BackendError, BlockLayout, sparse_attention
-from radial_attn.backends import BACKENDS, Problem
+from radial_attn.backends import BACKENDS, Feature, Problem
 from radial_attn.backends.machine import why_not_ampere, why_triton_is_too_old
 from radial_attn.backends.portable import Portable
 from radial_attn.kernels.configs import GLUON_BUILD
@@ -36,7 +36,7 @@ class Subject:
         return [torch.randn(shape, generator=generator).to(DEVICE, self.dtype) for shape in shapes]
 
     def run(self, q, k, v, layout, **options):
-        problem = Problem.of(q, layout, options.get("return_lse", False))
+        problem = Problem.of(q, layout).needing(Feature.LSE, options.get("return_lse", False))
         if reason := BACKENDS[self.name].why_not(problem):
             with pytest.raises(BackendError, match="cannot run"):
                 sparse_attention(q, k, v, layout, backend=self.name, **options)

@@ -43,9 +43,9 @@ class Problem:
     needs: frozenset[Feature] = frozenset()
 
     @classmethod
-    def of(cls, q: Tensor, layout: BlockLayout, return_lse: bool = False) -> "Problem":
+    def of(cls, q: Tensor, layout: BlockLayout) -> "Problem":
         problem = cls(q.device, q.dtype, q.shape[-1], layout.q_block, layout.kv_block)
-        return problem.needing(Feature.PER_HEAD, (layout.heads or 1) > 1).needing(Feature.LSE, return_lse)
+        return problem.needing(Feature.PER_HEAD, (layout.heads or 1) > 1)
 
     def needing(self, feature: Feature, is_needed: bool = True) -> "Problem":
         return replace(self, needs=self.needs | {feature}) if is_needed else self

@@ -102,9 +102,8 @@ class Shards:
         lengths[-1] += text
         shapes = [(batch, length, count, dim) for length in lengths for count in heads]
         counts = [batch * length * count * dim for _, length, count, _ in shapes]
-        parts = [
-            part.view(shape) for part, shape in zip(self._all_to_all(sent, counts).split(counts), shapes, strict=True)
-        ]
+        received = self._all_to_all(sent, counts).split(counts)
+        parts = [part.view(shape) for part, shape in zip(received, shapes, strict=True)]
         rows = [torch.cat(parts[first : first + len(heads)], dim=2) for first in range(0, len(parts), len(heads))]
         return torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
 

@@ -138,7 +138,7 @@ def test_int8_takes_a_choice_and_the_far_field_without_a_gpu_too(ours):
 
 def test_the_far_field_is_dense_attention_where_keys_repeat(ours, monkeypatch):
     """With 20 different keys, each with its own value, the summaries are exact, so dense attention is the oracle."""
-    monkeypatch.setattr(summaries, "_FEWEST_POOLS", 512 if ON_GPU else 128)
+    monkeypatch.setattr(summaries, "_FEWEST_CLUSTERS", 512 if ON_GPU else 128)
     q, k, v = ours.inputs(640, heads=1)
     kind = torch.randint(20, (640,), generator=torch.Generator().manual_seed(0)).sort().values
     k, v, layout = k[:, kind], v[:, kind], scattered(640)

@@ -19,7 +19,7 @@ from radial_attn.kernels.portable.tiles import (
     warps_for,
 )
 
-_SUMMARIES = 64  # in a tile
+_KEYS = 64  # summaries in a tile
 
 
 @triton.jit(do_not_specialize=["heads", "group", "tokens", "q_block"])
@@ -38,7 +38,7 @@ def _extend(
     q_block: tl.tensor,
     count: tl.tensor,
     QUERIES: tl.constexpr,
-    SUMMARIES: tl.constexpr,
+    KEYS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TMA: tl.constexpr,
@@ -50,9 +50,7 @@ def _extend(
     batch, head = batch_head // heads, batch_head % heads
     query = at + tl.arange(0, QUERIES)
     lse += batch_head.to(tl.int64) * tokens + query
-    log_weights += (batch_head.to(tl.int64) * tl.cdiv(tokens, q_block) + at // q_block) * count + tl.arange(
-        0, SUMMARIES
-    )
+    log_weights += (batch_head.to(tl.int64) * tl.cdiv(tokens, q_block) + at // q_block) * count + tl.arange(0, KEYS)
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
 
     if len(reordering) > 0:
@@ -73,13 +71,13 @@ def _extend(
     else:
         q = load_tile(HeadSlice(q_source, batch, head), at, tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor = tl.full([], scale, tl.float32) * LOG2_E
-    for tile in range(count // SUMMARIES):
-        first = tl.cast(tile, tl.int32) * SUMMARIES
-        qk = tl.dot(q, load_tile(k, first, None, SUMMARIES, DIM, PADDED_DIM, TMA).T)
+    for tile in range(count // KEYS):
+        first = tl.cast(tile, tl.int32) * KEYS
+        qk = tl.dot(q, load_tile(k, first, None, KEYS, DIM, PADDED_DIM, TMA).T)
         scores = qk * factor + tl.load(log_weights + first)[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale, p = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
-        values = load_tile(v, first, None, SUMMARIES, DIM, PADDED_DIM, TMA)
+        values = load_tile(v, first, None, KEYS, DIM, PADDED_DIM, TMA)
         acc = tl.dot(p.to(values.dtype), values, acc * rescale[:, None])
         row_sum, row_max = row_sum * rescale + tl.sum(p, 1), new_max
         exact_sum *= rescale
@@ -117,8 +115,8 @@ def extend(
     height, padded, use_tma = math.gcd(q_block, 128), pad_head_dim(dim), can_use_tma(arch, q, k, v)
     _extend[(batch * heads * triton.cdiv(tokens, height),)](
         source(q, height, padded, use_tma),
-        source(k, _SUMMARIES, padded, use_tma),
-        source(v, _SUMMARIES, padded, use_tma),
+        source(k, _KEYS, padded, use_tma),
+        source(v, _KEYS, padded, use_tma),
         source(out, height, padded, use_tma=False),
         log_weights,
         out,
@@ -130,7 +128,7 @@ def extend(
         q_block,
         k.shape[1],
         QUERIES=height,
-        SUMMARIES=_SUMMARIES,
+        KEYS=_KEYS,
         DIM=dim,
         PADDED_DIM=padded,
         TMA=use_tma,

@@ -15,9 +15,7 @@ from radial_attn.masks.adaptive.kernels.tokens import BLOCK
 
 _PARTS_IN_BLOCK = tl.constexpr(method.BLOCK // method.PART)
 _RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
-_IMPORTANCE_BITS = tl.constexpr(
-    18
-)  # the leading bits of a float32 importance that are compared; the rest would only break ties
+_IMPORTANCE_BITS = tl.constexpr(18)  # the leading float32 bits that are compared; the rest would only break ties
 _TOP_BIT = tl.constexpr(1 << 17)
 _TILE_ROWS, _TILE_RUNS = 16, 64  # in a tile of `_importance`
 

@@ -6,7 +6,6 @@ docs/migration.md says where the results differ. New code should use `radial_lay
 import functools
 
 import torch
-from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
@@ -134,9 +133,7 @@ def shrinkMaskStrict(mask: Tensor, block_size: int = 128) -> Tensor:
     votes = []
     for rows in mask.split(block):  # a short last block counts only its own rows
         counts = pad(rows.count_nonzero(0), (0, -mask.shape[1] % block))
-        used, heavy = (
-            reduce(flag, "(n block) -> n", "sum", block=block) for flag in (counts > 0, 3 * counts > len(rows))
-        )
+        used, heavy = (flag.view(-1, block).sum(1) for flag in (counts > 0, 3 * counts > len(rows)))
         votes.append(5 * heavy > 3 * used)
     return torch.stack(votes)
 

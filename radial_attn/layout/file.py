@@ -1,4 +1,4 @@
-"""The saved form of a `BlockLayout`. docs/layouts.md describes the format."""
+"""The saved form of a `BlockLayout`. docs/attention.md describes the format."""
 
 import json
 import os

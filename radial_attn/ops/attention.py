@@ -11,7 +11,12 @@ from radial_attn.errors import InputError, positive_number, true_or_false, whole
 from radial_attn.grid import hides_keys
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.device_layout import DeviceLayout
-from radial_attn.ops.operators import device_layout_attention_op, sparse_attention_op
+from radial_attn.ops.operators import (
+    causal_attention_op,
+    device_layout_attention_op,
+    refined_attention_op,
+    sparse_attention_op,
+)
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LENGTH_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -116,7 +121,8 @@ def sparse_attention(
     if gradients := needs_gradients(q, k, v):
         check_backend(backend, Feature.GRADIENTS)
     arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend
-    out, lse = sparse_attention_op(*arguments, causal if is_causal else None, return_lse, gradients, False, None)
+    operator, causal = (causal_attention_op, causal) if is_causal else (sparse_attention_op, None)
+    out, lse = operator(*arguments, causal, return_lse, gradients, False, None)
     return (out, lse) if return_lse else out
 
 
@@ -152,7 +158,7 @@ def refined_attention(
     if needs_gradients(q, k, v):
         raise InputError(f"{setting} has no gradients; train without it, or generate under torch.no_grad()")
     arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend
-    return sparse_attention_op(*arguments, None, True, False, far_field, choice)
+    return refined_attention_op(*arguments, None, True, False, far_field, choice)
 
 
 def _device_layout_attention(

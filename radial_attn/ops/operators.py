@@ -22,8 +22,7 @@ from radial_attn.ops.plan_cache import cached_plan, layout_of, planning_op
 from radial_attn.ops.summaries import SummaryPlan
 
 
-@planning_op("radial_attn::sparse_attention")
-def sparse_attention_op(
+def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -67,6 +66,12 @@ def sparse_attention_op(
         else:
             out, lse = chosen.forward(plan, q, k, v, kv_lengths, scale)
     return out, _new_lse(q).fill_(torch.nan) if lse is None else lse
+
+
+# One function has three names, so that a profile or a checkpointing policy can tell the kinds of call apart.
+sparse_attention_op = planning_op("radial_attn::sparse_attention")(_attend)
+causal_attention_op = planning_op("radial_attn::causal_attention")(_attend)
+refined_attention_op = planning_op("radial_attn::refined_attention")(_attend)
 
 
 @planning_op("radial_attn::sparse_attention_backward")
@@ -177,8 +182,8 @@ def _gradient_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, 
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-sparse_attention_op.register_fake(_shapes)
-device_layout_attention_op.register_fake(_shapes)
+for _operator in sparse_attention_op, causal_attention_op, refined_attention_op, device_layout_attention_op:
+    _operator.register_fake(_shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -192,6 +197,7 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
 
 
 sparse_attention_op.register_autograd(_backward, setup_context=_save)
+causal_attention_op.register_autograd(_backward, setup_context=_save)
 
 
 def _flops(products: int) -> Callable[..., int]:
@@ -204,5 +210,5 @@ def _flops(products: int) -> Callable[..., int]:
     return formula
 
 
-register_flop_formula(torch.ops.radial_attn.sparse_attention)(_flops(2))
+register_flop_formula([torch.ops.radial_attn.sparse_attention, torch.ops.radial_attn.refined_attention])(_flops(2))
 register_flop_formula(torch.ops.radial_attn.sparse_attention_backward)(_flops(5))  # as torch counts dense attention's

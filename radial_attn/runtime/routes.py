@@ -69,9 +69,7 @@ class Routes:
         own = Problem(problem.device, problem.dtype, problem.head_dim, *block_shape(selector.block_size), needs)
         own = own.needing(Feature.CAUSAL, is_causal).needing(Feature.GRADIENTS, gradients and is_auto)
         backend, stock = choose(settings.backend, own), Route(grid)
-        may_run_dense = (
-            is_auto and not mask.needs_layer
-        )  # with its layer, a method computes what dense attention does not
+        may_run_dense = is_auto and not mask.needs_layer  # dense attention would lack that method's own output
         if may_run_dense and (reason := backend.why_no_gain(grid.tokens, selector.density, problem.device)):
             return cls(grid, problem.device, selector, reason, stock, stock, stock)
         sparse = Route(

@@ -125,8 +125,8 @@ def test_the_trial_of_another_librarys_backend_reaches_its_sparse_kernel(monkeyp
 
 
 def test_the_operators_stay_out_of_cuda_graphs():
-    attentions = "sparse_attention", "sparse_attention_backward", "device_layout_attention"
-    for name in (*attentions, "sampled_recall"):
+    attentions = [f"{kind}_attention" for kind in ("sparse", "causal", "refined", "device_layout")]
+    for name in (*attentions, "sparse_attention_backward", "sampled_recall"):
         assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.radial_attn, name).default.tags
 
 

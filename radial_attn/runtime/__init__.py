@@ -1,4 +1,7 @@
-"""The host-neutral engine: settings, the schedule, each call's route, and the report. It needs torch alone."""
+"""Settings, the schedule, each call's route, and the report. It needs torch alone.
+
+The *host* is the library or program that runs the model, such as diffusers or ComfyUI.
+"""
 
 from radial_attn.runtime.report.layer_errors import LayerErrors
 from radial_attn.runtime.report.recall_map import RecallMap

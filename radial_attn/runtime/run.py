@@ -1,4 +1,4 @@
-"""`Run`: the step and the count of one denoising loop. `Runs` keeps those of several threads apart."""
+"""`Run`: the step and the tally of one denoising loop. `Runs` keeps those of several threads apart."""
 
 import itertools
 import threading
@@ -9,7 +9,7 @@ from radial_attn.runtime.per_thread import PerThread
 from radial_attn.runtime.routes import Routes
 from radial_attn.runtime.tally import FinishedCall, Tally
 
-_MOST_UNCOUNTED = 256  # calls that wait to be counted, so that reading their recall seldom makes the host wait
+_MOST_UNCOUNTED = 256  # Calls are counted in groups, because reading their recall synchronises with the GPU.
 _ticks = itertools.count()
 
 

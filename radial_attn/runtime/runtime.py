@@ -1,4 +1,4 @@
-"""`Runtime`: the schedule, the mask and the report, around the attention calls of any host."""
+"""`Runtime`: the schedule, the method and the report, for the attention calls of any model."""
 
 import os
 import threading
@@ -40,12 +40,12 @@ _STATE_VERSION = 3
 
 
 class Runtime:
-    """Radial attention for a model that calls it in place of its own self-attention. It needs torch alone.
+    """Sparse attention for a model that calls it in place of its own self-attention. It needs torch alone.
 
     Several threads may use one runtime at once. Each has its own step and its own report.
 
     Args:
-        preset: The name of a preset, whose values the settings default to. With None they are cautious ones.
+        preset: The name of a preset, whose values the settings default to. With None, the defaults suit any model.
         **settings: Those of `radial_attn.apply`, except `compile` and `family`.
 
     Raises:
@@ -163,7 +163,7 @@ class Runtime:
             A tensor shaped like `q`. Under autocast it has the dtype that torch's attention would give.
 
         Raises:
-            InputError: The tensors do not fit each other or the grid, or the mask cannot serve this size.
+            InputError: The tensors do not fit each other or the grid, or the method cannot handle this size.
             BackendError: The named backend cannot run here.
         """
         q, k, v = (t.to(attention_dtype(t.dtype, t.device)) if isinstance(t, Tensor) else t for t in (q, k, v))
@@ -189,7 +189,7 @@ class Runtime:
         run.count_waiting()
         report = run.tally.report()
         if run.step and not run.total and not report.sparse_calls and not report.notes:
-            # Such a run has no known end, so no call could tell that the warm-up would outlast it.
+            # The number of steps is unknown, so no call could warn that the warm-up would cover them all.
             return replace(report, notes=("no step has run sparse so far; if the run is over, lower dense_steps",))
         return report
 
@@ -197,7 +197,7 @@ class Runtime:
     def layout(self) -> BlockLayout | None:
         """The layout for the size of the latest call; None before the first, or if it is made on the device.
 
-        Under `min_recall`, its heads are the masks among which the model's heads choose.
+        Under `min_recall`, it has one head for each mask that the model's heads can choose.
         """
         routes = self._runs.reported().routes or self._latest
         return None if routes is None else routes.selector.layout
@@ -226,9 +226,9 @@ class Runtime:
         return self._runs.current()
 
     def begin_run(self, total: int, driver: object = None) -> Run:
-        """Start a new report at step 0, for this thread. `set_step` starts no other until that run has ended.
+        """Start a new run at step 0, for this thread. `set_step` does not start another until it has ended.
 
-        With a `driver`, which sets the step from whichever thread it is on, it is the run of every thread.
+        With a `driver`, an object that may set the step from any thread, all threads share the run.
         """
         run = self._runs.begin(0, total)
         run.is_driven = True
@@ -269,7 +269,7 @@ class Runtime:
         is_padded: bool,
         host: HostAttention | None = None,
     ) -> Routes:
-        """The ways to run calls of this kind. What cannot run is refused here, before any dense step is paid for.
+        """The routes for calls of this kind. What cannot run is refused here, before the dense steps have taken time.
 
         Under `backend="auto"`, none of them is slower than `host`.
         """

@@ -18,7 +18,7 @@ from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern, check_block_size, check_density, resolve_pattern
 from radial_attn.masks.support import OF_SETTINGS, Use, why_unsupported
 
-_WIDTHS = ("density", "decay_factor", "min_recall")  # the ways to say how much a mask keeps
+_WIDTHS = ("density", "decay_factor", "min_recall")  # each of them sets how many blocks a mask keeps
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Settings:
         if self._follows_level:
             filled["density"] = None
         widths = {name: getattr(self, name) for name in _WIDTHS}
-        if any(value is not None for value in widths.values()):  # each one rules out a default for the others
+        if any(value is not None for value in widths.values()):  # if one is given, the others get no default
             filled |= widths
         return replace(self, **filled)
 

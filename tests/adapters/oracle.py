@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import radial_attn
+from radial_attn import adaptive_attention
 from tests import tiny
 
 # 128x176x49 gives 13 latent frames of 88 tokens. Frames start in mid-block, and the mask keeps about a third.
@@ -93,3 +94,25 @@ def assert_same(got, want, tolerance=3e-6):
 def untimed(handle):
     """The report's text as a compiled run would give it, with no time."""
     return str(replace(handle.report(), attention_seconds=None))
+
+
+ADAPTIVE = {"pattern": "adaptive", "density": 0.25, "backend": "reference", "dense_steps": 0, "dense_layers": 0}
+
+
+@contextlib.contextmanager
+def adapted(grid):
+    """Make torch's attention adaptive, in each self-attention over at least the grid's video."""
+    stock = F.scaled_dot_product_attention
+
+    def attention(query, key, value, attn_mask=None, **kwargs):
+        tokens = query.shape[2]
+        if tokens != key.shape[2] or tokens < grid.video_tokens:
+            return stock(query, key, value, attn_mask=attn_mask, **kwargs)
+        # Mochi drops its padding. It is put back, since a change in rounding can move a later layer's blocks.
+        q, k, v = (F.pad(x, (0, 0, 0, grid.tokens - tokens)).transpose(1, 2) for x in (query, key, value))
+        lengths = torch.full(q.shape[:1], tokens) if attn_mask is None else attn_mask[:, 0, 0].sum(1)
+        out = adaptive_attention(q, k, v, 0.25, grid.video_start, grid.tokens - grid.video_end, lengths)
+        return out[:, :tokens].transpose(1, 2)
+
+    with mock.patch.object(F, "scaled_dot_product_attention", attention):
+        yield

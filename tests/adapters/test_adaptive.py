@@ -1,8 +1,6 @@
 """`pattern="adaptive"` in pipelines and in `Runtime`, its warm-up, and the error that `measure` reports."""
 
-import contextlib
 import pickle
-from unittest import mock
 
 import pytest
 import torch
@@ -12,32 +10,11 @@ from torch._dynamo.utils import counters
 import radial_attn
 from radial_attn import BackendError, InputError, Runtime, TokenGrid, adaptive_attention
 from tests import tiny
-from tests.adapters.oracle import assert_same, distance, forward, generate, inputs_for, untimed
-from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
-from tests.adapters.test_families import CASES
-from tests.runtime.test_runtime import BestBlocks
+from tests.adapters.cases import CASES
+from tests.adapters.oracle import ADAPTIVE, adapted, assert_same, distance, forward, generate, inputs_for, untimed
+from tests.runtime.plug_ins import BestBlocks
 
-ADAPTIVE = {"pattern": "adaptive", "density": 0.25, "backend": "reference", "dense_steps": 0, "dense_layers": 0}
 GRID = TokenGrid(8, 128)
-
-
-@contextlib.contextmanager
-def adapted(grid):
-    """Make torch's attention adaptive, in each self-attention over at least the grid's video."""
-    stock = F.scaled_dot_product_attention
-
-    def attention(query, key, value, attn_mask=None, **kwargs):
-        tokens = query.shape[2]
-        if tokens != key.shape[2] or tokens < grid.video_tokens:
-            return stock(query, key, value, attn_mask=attn_mask, **kwargs)
-        # Mochi drops its padding. It is put back, since a change in rounding can move a later layer's blocks.
-        q, k, v = (F.pad(x, (0, 0, 0, grid.tokens - tokens)).transpose(1, 2) for x in (query, key, value))
-        lengths = torch.full(q.shape[:1], tokens) if attn_mask is None else attn_mask[:, 0, 0].sum(1)
-        out = adaptive_attention(q, k, v, 0.25, grid.video_start, grid.tokens - grid.video_end, lengths)
-        return out[:, :tokens].transpose(1, 2)
-
-    with mock.patch.object(F, "scaled_dot_product_attention", attention):
-        yield
 
 
 def noise(seed=0):
@@ -56,7 +33,7 @@ def test_every_family(name):
         assert_same(got, generate(pipe, **arguments), 2e-5)
 
 
-def test_compiled_blocks_with_a_warm_up_and_measuring(graphs):  # noqa: F811
+def test_compiled_blocks_with_a_warm_up_and_measuring(graphs):
     pipe, settings = tiny.wan(), {**ADAPTIVE, "dense_steps": 1, "warmup_density": 0.5, "measure": True}
     with radial_attn.apply(pipe, **settings) as eager:
         want = generate(pipe, steps=3)

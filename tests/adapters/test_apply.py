@@ -30,7 +30,7 @@ from tests.adapters.oracle import (
     layout,
     masked,
 )
-from tests.runtime.test_levels import Quantizing
+from tests.runtime.plug_ins import Quantizing
 
 PRESET = {"backend": "reference", "block_size": 64}
 TINY_CLIP = {"height": 32, "width": 32, "num_frames": 9}

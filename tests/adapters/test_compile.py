@@ -1,31 +1,19 @@
 """`compile=True`, and the user's own torch.compile. A backend that only counts graphs stands in for Inductor."""
 
 import copy
-import functools
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import radial_attn
 from tests import tiny
+from tests.adapters.cases import CASES
+from tests.adapters.features import first_block_cache, group_offload, load_lora, set_up
 from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, untimed
-from tests.adapters.test_composition import first_block_cache, group_offload, load_lora, set_up
-from tests.adapters.test_families import CASES
-from tests.runtime.test_runtime import BestBlocks
+from tests.runtime.plug_ins import BestBlocks
 
 SCHEDULE = {**SPARSE, "dense_steps": 1, "dense_layers": 1}
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    torch.compiler.reset()
-    counters.clear()
-    counter = CompileCounterWithBackend("eager")
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    yield counter
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize(

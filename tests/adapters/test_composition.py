@@ -10,12 +10,12 @@ from unittest import mock
 
 import accelerate
 import diffusers
-import peft
 import pytest
 import torch
 
 import radial_attn
 from tests import tiny
+from tests.adapters.features import either_order, first_block_cache, group_offload, load_lora, set_up
 from tests.adapters.oracle import (
     SPARSE,
     assert_same,
@@ -30,13 +30,6 @@ from tests.adapters.oracle import (
 
 WARM_UP = {**SPARSE, "dense_steps": 1}
 MODELS = {"wan": (tiny.wan, layout(), 4), "hunyuan": (tiny.hunyuan, layout(24, "hunyuan", 0.95), 2)}
-either_order = pytest.mark.parametrize("patch_first", [True, False])
-
-
-def set_up(pipe, feature, patch_first, **settings):
-    handle = radial_attn.apply(pipe, **settings) if patch_first else None
-    feature(pipe)
-    return handle or radial_attn.apply(pipe, **settings)
 
 
 def with_warm_up(pipe, name="wan"):
@@ -44,13 +37,6 @@ def with_warm_up(pipe, name="wan"):
     _, mask, calls_in_a_step = MODELS[name]
     with masked(mask, dense=lambda call: call < calls_in_a_step):
         return generate(pipe)
-
-
-def load_lora(pipe):
-    donor = copy.deepcopy(pipe.transformer)
-    torch.manual_seed(0)
-    donor.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v"], init_lora_weights=False))
-    pipe.load_lora_weights({f"transformer.{k}": v for k, v in peft.get_peft_model_state_dict(donor).items()})
 
 
 def fuse_lora(pipe):
@@ -67,11 +53,6 @@ def unload_lora(pipe):
 def quantise(pipe):
     quantization = pytest.importorskip("torchao.quantization")
     quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig())
-
-
-def group_offload(pipe, device="cpu", **options):
-    with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device(device)):  # older releases ask
-        pipe.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1, **options)
 
 
 def sequential_offload(pipe):
@@ -131,10 +112,6 @@ def test_dense_steps_use_the_attention_backend_that_the_user_set(patch_first):
         assert pipe.transformer.blocks[0].attn1.processor._attention_backend == "_native_math"
     finally:
         pipe.transformer.set_attention_backend("native")  # some releases also make it the default of all models
-
-
-def first_block_cache(pipe):
-    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
 
 
 def mag_cache(pipe):

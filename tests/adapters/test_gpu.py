@@ -8,9 +8,9 @@ from torch._inductor.cudagraph_trees import get_manager
 import radial_attn
 from radial_attn.backends import BACKENDS, Problem
 from tests import tiny
-from tests.adapters import test_newer_families as newer
+from tests.adapters import newer_cases as newer
+from tests.adapters.features import group_offload, set_up
 from tests.adapters.oracle import FRAME, FRAMES, distance, forward, generate, masked
-from tests.adapters.test_composition import group_offload, set_up
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ from radial_attn import InputError
 from radial_attn.adapters.diffusers.internals import progress_bar_owners
 from radial_attn.adapters.diffusers.patch import patch_of
 from tests import tiny, tiny_newer
+from tests.adapters.newer_cases import H3, LTX, h3_grid, h3_references, minimax_h3, radial, run
 from tests.adapters.oracle import SIZE, SPARSE, assert_same, layout, masked
-from tests.adapters.test_newer_families import H3, LTX, h3_grid, h3_references, minimax_h3, radial, run
 
 pytestmark = pytest.mark.filterwarnings("error:radial_attn")
 WARM_UP = {**SPARSE, "dense_steps": 1}

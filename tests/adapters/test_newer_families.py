@@ -1,6 +1,5 @@
 """The later families' pipelines, from prompt to latents, against stock attention under the same mask."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import diffusers
@@ -13,132 +12,18 @@ from radial_attn import InputError, TokenGrid
 from radial_attn.families import family_of
 from radial_attn.runtime import runtime
 from tests import tiny, tiny_newer
-from tests.adapters.oracle import FRAME, FRAMES, SIZE, SPARSE, assert_same, distance, masked, untimed
-from tests.adapters.test_adaptive import ADAPTIVE, adapted
-from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
-from tests.adapters.test_families import LTX_SIZE, PICTURE
+from tests.adapters.cases import PICTURE
+from tests.adapters.newer_cases import H3, KANDINSKY, NEWER_CASES, PLAIN, case, minimax_h3, radial, run
+from tests.adapters.oracle import ADAPTIVE, FRAME, SPARSE, adapted, assert_same, distance, masked, untimed
 
 pytestmark = pytest.mark.filterwarnings("error:radial_attn")
-PLAIN = {**SIZE, "max_sequence_length": 24}
-LTX = {**LTX_SIZE, "max_sequence_length": 24, "spatio_temporal_guidance_blocks": [1]}
-LTX_UNGUIDED = {**LTX, "stg_scale": 0, "audio_stg_scale": 0, "modality_scale": 1, "audio_modality_scale": 1}
-KANDINSKY = {**SIZE, "max_sequence_length": 1024}
-H3, H3_FRAME, H3_SOUND = {"height": 160, "width": 192, "num_frames": 124}, 30, 414
-FRAMEPACK = {**PLAIN, "image": PICTURE, "latent_window_size": FRAMES, "prompt_template": tiny.HUNYUAN_TEMPLATE}
-HISTORY = 2 * FRAME + 4 * 6 + 4 * 2 * 3
-VIDEO = TokenGrid(FRAMES, FRAME)
-AFTER_A_FRAME = TokenGrid(FRAMES - 1, FRAME, FRAME, text_first=True)
-
-
-def run(pipe, steps=1, prompt="a cat", **arguments):
-    """The final latents of the video, and of the sound if there is any, in one row."""
-    arguments |= {"prompt": prompt, "generator": torch.Generator().manual_seed(0)}
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # some pipelines sample their VAE with no generator
-        if type(pipe).__name__.startswith("MiniMaxH3"):
-            parts = pipe(num_inference_steps=steps + 1, output=["latents", "audio_latents"], **arguments).values()
-        else:
-            parts = pipe(num_inference_steps=steps, output_type="latent", **arguments).values()
-    return torch.cat([tensor.flatten() for part in parts for tensor in part])
-
-
-def minimax_h3(**config):
-    """Without the blocks that decode."""
-    whole = tiny_newer.minimax_h3(**config)
-    blocks = whole.blocks
-    del blocks.sub_blocks["decode"]
-    pipe = blocks.init_pipeline()
-    pipe.update_components(**{name: getattr(whole, name) for name in pipe.components}, reference_image_short_edge=64)
-    return pipe
-
-
-def key_frames():
-    from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
-
-    return {"conditions": [LTX2VideoCondition(PICTURE, index, crf=0) for index in (0, 6, -1)], **LTX_UNGUIDED}
-
-
-def references(**more):
-    from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
-
-    return {"reference_conditions": [LTX2ReferenceCondition([PICTURE] * 17)], **LTX_UNGUIDED, **more}
-
-
-def h3_references():
-    from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
-
-    return {"references": [MiniMaxH3ImageReference(PICTURE)], **H3}
-
-
-def h3_grid(others):
-    return TokenGrid(37, H3_FRAME, len("a cat") + H3_SOUND + others, text_first=True)
-
-
-def ltx2(pipeline):
-    return partial(tiny_newer.ltx2, pipeline=pipeline)
-
-
-def skyreels(kind):
-    return partial(tiny_newer.skyreels, f"SkyReelsV2{kind}Pipeline")
-
-
-LABEL = len("<Picture 1>: ") + 2 + 2  # in the text, with the marks round a picture and its own tokens
-FACES = {"pose_video": [PICTURE] * 45, "face_video": [PICTURE.resize((16, 16))] * 45, "segment_frame_length": 45}
-REASONING = {"enable_temporal_reasoning": True, "num_temporal_reasoning_steps": 9}
-# The pipeline, its arguments or a function that makes them, and where its video lies.
-CASES = {
-    "ltx2": (tiny_newer.ltx2, LTX, VIDEO),
-    "ltx2.3": (partial(tiny_newer.ltx2, later=True), LTX, VIDEO),
-    "ltx2-i2v": (ltx2("LTX2ImageToVideoPipeline"), {"image": PICTURE, "image_crf": 0, **LTX_UNGUIDED}, VIDEO),
-    "ltx2-key-frames": (ltx2("LTX2ConditionPipeline"), key_frames, TokenGrid(FRAMES, FRAME, 2 * FRAME)),
-    "ltx2-references": (ltx2("LTX2InContextPipeline"), references, TokenGrid(FRAMES, FRAME, 3 * FRAME)),
-    "kandinsky5": (tiny_newer.kandinsky5, KANDINSKY, VIDEO),
-    "kandinsky5-i2v": (partial(tiny_newer.kandinsky5, image=True), {"image": PICTURE, **KANDINSKY}, VIDEO),
-    "kandinsky6": (tiny_newer.kandinsky6, PLAIN, VIDEO),
-    "kandinsky6-i2v": (tiny_newer.kandinsky6, {"image": PICTURE, **PLAIN}, TokenGrid(FRAMES, FRAME, FRAME)),
-    "minimax-h3": (minimax_h3, H3, h3_grid(0)),
-    "minimax-h3-key-frame": (minimax_h3, {"image": PICTURE, **H3}, h3_grid(LABEL + H3_FRAME)),
-    "minimax-h3-references": (minimax_h3, h3_references, h3_grid(LABEL + 2 * 3)),
-    "wan-animate": (tiny_newer.wan_animate, {"image": PICTURE, "height": 128, "width": 176, **FACES}, AFTER_A_FRAME),
-    "chronoedit": (tiny_newer.chronoedit, {"image": PICTURE, **SIZE, **REASONING}, AFTER_A_FRAME),
-    "skyreels": (skyreels(""), PLAIN, VIDEO),
-    "skyreels-i2v": (skyreels("ImageToVideo"), {"image": PICTURE, **SIZE}, VIDEO),
-    "skyreels-forcing": (skyreels("DiffusionForcingImageToVideo"), {"image": PICTURE, **PLAIN}, AFTER_A_FRAME),
-    "cosmos1": (partial(tiny_newer.cosmos, "CosmosTextToWorldPipeline"), PLAIN, VIDEO),
-    "cosmos2": (
-        tiny_newer.cosmos,
-        {"video": [PICTURE] * 5, "steps": 2, **PLAIN},
-        TokenGrid(11, FRAME, 2 * FRAME, True),
-    ),
-    "framepack": (tiny_newer.framepack, FRAMEPACK, TokenGrid(FRAMES, FRAME, 16 + 24, leading_tokens=HISTORY)),
-}
 
 
 FIRST_OF_A_KIND = ("ltx2.3", "kandinsky5", "kandinsky6", "minimax-h3", "skyreels", "cosmos1", "framepack")
 
 
-def case(name):
-    """Every run encodes the same pictures, which takes longer than the rest, so the VAE's results are kept."""
-    build, arguments, grid = CASES[name]
-    pipe, results = build(), {}
-    encode = pipe.vae.encode
-
-    def encode_once(pixels, **options):
-        key = pixels.numpy().tobytes()
-        results[key] = results.get(key) or encode(pixels, **options)
-        return results[key]
-
-    pipe.vae.encode = encode_once
-    return pipe, arguments() if callable(arguments) else arguments, grid
-
-
-def radial(grid):
-    ends = {"text_first": grid.text_first, "leading_tokens": grid.leading_tokens}
-    return radial_attn.radial_layout(grid.frames, grid.tokens_per_frame, grid.text_tokens, "wan", 1, 64, **ends)
-
-
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in FIRST_OF_A_KIND else pytest.mark.slow) for name in CASES]
+    "name", [pytest.param(name, marks=() if name in FIRST_OF_A_KIND else pytest.mark.slow) for name in NEWER_CASES]
 )
 def test_a_pipeline_equals_stock_attention_under_either_pattern(name):
     pipe, arguments, grid = case(name)
@@ -270,7 +155,7 @@ def test_skyreels_diffusion_forcing_in_causal_chunks():
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_skyreels_chunks_that_start_in_turn_equal_stock_under_a_full_mask(compile, graphs):  # noqa: F811
+def test_skyreels_chunks_that_start_in_turn_equal_stock_under_a_full_mask(compile, graphs):
     pipe, arguments = forcing(ar_step=1)
     stock = run(pipe, 2, **arguments)
     handle = radial_attn.apply(pipe, **SPARSE, pattern=radial_attn.BlockLayout.full(12 * FRAME), compile=compile)
@@ -304,7 +189,7 @@ def test_kandinskys_nabla_checkpoints_are_refused():
     ("name", "settings", "graph_count"),
     [("minimax-h3", SPARSE, 2), ("kandinsky5", ADAPTIVE, 1), ("framepack", SPARSE, 2)],
 )
-def test_a_new_prompt_length_compiles_nothing(graphs, name, settings, graph_count):  # noqa: F811
+def test_a_new_prompt_length_compiles_nothing(graphs, name, settings, graph_count):
     pipe, arguments, _ = case(name)
     settings, arguments = {**settings, "dense_steps": 1}, {**arguments, "steps": 2}
     with radial_attn.apply(pipe, **settings) as eager:

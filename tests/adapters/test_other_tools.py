@@ -22,9 +22,9 @@ from torch.overrides import TorchFunctionMode
 import radial_attn
 from radial_attn import InputError
 from tests import tiny
+from tests.adapters.cases import hunyuan15
+from tests.adapters.features import either_order, set_up
 from tests.adapters.oracle import SPARSE, assert_same, distance, expected, forward, generate, inputs_for, layout
-from tests.adapters.test_composition import either_order, set_up
-from tests.adapters.test_families import hunyuan15
 
 
 @pytest.fixture(autouse=True)

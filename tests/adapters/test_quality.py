@@ -20,8 +20,8 @@ from radial_attn.masks import fixed
 from radial_attn.masks.radial import budget
 from radial_attn.masks.radial.calibration import Calibration
 from tests import tiny
+from tests.adapters.cases import CASES
 from tests.adapters.oracle import SPARSE, assert_same, distance, forward, generate, inputs_for, layout
-from tests.adapters.test_families import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:radial_attn. min_recall")
 SAVED = Path(__file__).parents[1] / "data" / "calibration_v1.safetensors"

@@ -14,8 +14,8 @@ import radial_attn
 from radial_attn import InputError
 from radial_attn.adapters.diffusers.patch import patch_of
 from tests import tiny
+from tests.adapters.features import in_call
 from tests.adapters.oracle import SPARSE, assert_same, distance, generate, inputs_for
-from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
 from tests.released.freeze_pickles import UnknownModel
 
 pytestmark = pytest.mark.filterwarnings("error:radial_attn", "ignore:radial_attn. UnknownModel is not built in")
@@ -63,20 +63,6 @@ def patched_pair(build=tiny.wan, **more_for_a):
 def on_a_thread(work):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
-
-
-def in_call(module, number, work):
-    """Do `work` just before this call of the module, counted from 1. The list that is returned gets its result."""
-    calls, results = [], []
-
-    @torch.compiler.disable
-    def hook(*_):
-        calls.append(None)
-        if len(calls) == number:
-            results.append(work())
-
-    module.register_forward_pre_hook(hook)
-    return results
 
 
 class TakingTurns:
@@ -145,7 +131,7 @@ def test_two_pipelines_take_turns_within_each_attention_layer(build):
 
 
 @pytest.mark.parametrize("b_compiles", [False, True])
-def test_each_pipeline_is_compiled_or_not_as_it_asked(graphs, b_compiles):  # noqa: F811
+def test_each_pipeline_is_compiled_or_not_as_it_asked(graphs, b_compiles):
     a, handle_a, b, _ = patched_pair(compile=True)
     handle_b = radial_attn.apply(b, **SETTINGS_B, compile=b_compiles)
     turns = TakingTurns(a.transformer.blocks[0].attn1, a.transformer.blocks[1].attn1)

@@ -11,9 +11,8 @@ from radial_attn.generation.request.job import make_job
 from radial_attn.generation.run.pipeline import load_pipeline
 from radial_attn.generation.run.render import render
 from tests import tiny
+from tests.adapters.features import first_block_cache, in_call
 from tests.adapters.oracle import SPARSE, generate
-from tests.adapters.test_composition import first_block_cache
-from tests.adapters.test_sharing import in_call
 
 
 def interrupt():

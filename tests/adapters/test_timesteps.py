@@ -11,9 +11,9 @@ import torch
 import radial_attn
 from radial_attn.adapters.diffusers.internals import progress_bar_owners
 from tests import tiny
+from tests.adapters.newer_cases import H3, case, minimax_h3, run
 from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for
-from tests.adapters.test_newer_families import H3, case, minimax_h3, run
-from tests.adapters.test_unknown_models import SEARCHED, build, noise
+from tests.adapters.unknown_cases import SEARCHED, build, noise
 from tests.released.freeze_pickles import UnknownModel
 
 pytestmark = pytest.mark.filterwarnings("error:radial_attn", "ignore:radial_attn.*is not built in")

@@ -15,11 +15,13 @@ from radial_attn import InputError, TokenGrid
 from radial_attn.families import FAMILIES
 from radial_attn.families.refusals import REFUSALS
 from tests import tiny
-from tests.adapters import test_families, test_newer_families
+from tests.adapters.cases import CASES, Homemade
+from tests.adapters.newer_cases import NEWER_CASES
 from tests.adapters.oracle import (
-    FRAME,
+    ADAPTIVE,
     FRAMES,
     SPARSE,
+    adapted,
     assert_same,
     distance,
     forward,
@@ -28,12 +30,17 @@ from tests.adapters.oracle import (
     masked,
     untimed,
 )
-from tests.adapters.test_adaptive import ADAPTIVE, adapted
-from tests.adapters.test_compile import graphs  # noqa: F401 (a fixture)
+from tests.adapters.unknown_cases import (
+    SEARCHED,
+    SMALL,
+    VIDEO,
+    build,
+    given,
+    noise,
+)
 from tests.tiny import WIDTH
 
 pytestmark = pytest.mark.filterwarnings("ignore:radial_attn.*is not built in")
-VIDEO, TEXT = FRAMES * FRAME, 24
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
 # By class: the model's name, its patterns, its presets and the rest of its row.
 TABLE = {
@@ -42,88 +49,6 @@ TABLE = {
     if len(row := [cell.strip() for cell in line.split("|")[1:-1]]) == 5 and row[1].startswith("`")
 }
 INSTALLED = [name for name in dir(diffusers) if re.search(r"Transformer(3D|Temporal)Model$|OmniTransformer$", name)]
-
-
-def noise(*shape):
-    return torch.randn(1, *shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def given(channels=4, channel_axis=1, frames=FRAMES, **more):
-    latents = noise(channels, frames, 16, 22).movedim(1, channel_axis)
-    return {
-        "hidden_states": latents,
-        "timestep": torch.tensor([500.0]),
-        "encoder_hidden_states": noise(TEXT, WIDTH),
-        **more,
-    }
-
-
-def kandinsky_s2v():
-    def places(*sizes):
-        return [torch.arange(size) for size in sizes]
-
-    memory = {
-        "memory_hidden_states": (noise(1, 16, 22, 4),) * 3,
-        "memory_rope_pos": (places(1, 8, 11),) * 3,
-        "reference_hidden_states": noise(1, 16, 22, 4),
-        "reference_rope_pos": places(1, 8, 11),
-    }
-    ropes = {
-        "visual_rope_pos": places(FRAMES, 8, 11),
-        "text_rope_pos": torch.arange(TEXT),
-        "audio_rope_pos": torch.arange(49),
-    }
-    return given(4, 4, audio_hidden_states=noise(49, WIDTH), pooled_projections=noise(WIDTH), **memory, **ropes)
-
-
-SMALL = {**tiny._SHAPE, "in_channels": 4, "out_channels": 4}
-LIKE_WAN = {**tiny._WAN, **SMALL}
-JOINT = {**SMALL, "text_embed_dim": WIDTH, "rope_axes_dim": (4, 6, 6)}
-PER_FRAME = dict.fromkeys(("timestep", "r_timestep"), torch.full((1, FRAMES), 500.0))
-HISTORY = {
-    "indices_hidden_states": torch.arange(2, 2 + FRAMES)[None],
-    "indices_latents_history_short": torch.arange(2)[None],
-    "latents_history_short": noise(4, 2, 16, 22),
-}
-KANDINSKY = {"in_visual_dim": 4, "out_visual_dim": 4, "model_dim": 32, "ff_dim": 32, "time_dim": 16}
-KANDINSKY |= {"axes_dims": (4, 6, 6), "num_visual_blocks": 2}
-# The config, the inputs, the tokens beside the video in self-attention, and where that is.
-SEARCHED = {
-    "AllegroTransformer3DModel": (
-        {**SMALL, "cross_attention_dim": 32, "caption_channels": WIDTH}, given(), 0, "transformer_blocks.*.attn1",
-    ),
-    "AnyFlowTransformer3DModel": (LIKE_WAN, given(4, 2, **PER_FRAME), 0, "blocks.*.attn1"),
-    "ConsisIDTransformer3DModel": (
-        {**SMALL, "text_embed_dim": WIDTH, "time_embed_dim": 16, "use_rotary_positional_embeddings": True},
-        given(4, 2), TEXT, "transformer_blocks.*.attn1",
-    ),
-    "EasyAnimateTransformer3DModel": (
-        {**SMALL, "patch_size": 2, "text_embed_dim": WIDTH, "time_embed_dim": 16, "mmdit_layers": 1},
-        given(), TEXT, "transformer_blocks.*.attn1",
-    ),
-    "HeliosTransformer3DModel": ({**LIKE_WAN, "rope_dim": (4, 6, 6)}, given(**HISTORY), 2 * FRAME, "blocks.*.attn1"),
-    "KandinskyS2VTransformer3DModel": (
-        {
-            **KANDINSKY, **dict.fromkeys(("in_text_dim", "in_text_dim2", "in_audio_dim"), WIDTH),
-            "enable_framepack": False, "audio_inject_layers": (0,),
-        },
-        kandinsky_s2v(), 2 * FRAME, "visual_transformer_blocks.*.self_attention",
-    ),
-    "MotifVideoTransformer3DModel": (
-        {**JOINT, "num_layers": 1, "num_single_layers": 1}, given(encoder_attention_mask=torch.arange(TEXT)[None] < 9),
-        TEXT, "transformer_blocks.*.attn, single_transformer_blocks.*.attn",
-    ),
-    "PAN2Transformer3DModel": ({**JOINT, "num_refiner_layers": 1}, given(), TEXT, "transformer_blocks.*.attn"),
-}  # fmt: skip
-
-
-@tiny.seeded
-def build(name, config):
-    model = getattr(diffusers, name)(**config).requires_grad_(False)
-    for weight in model.parameters():
-        if not weight.any():  # gates that start at zero would shut attention out
-            weight.normal_(std=0.3)
-    return model
 
 
 @torch.no_grad()
@@ -143,9 +68,7 @@ def test_the_table_names_each_familys_presets():
 
 @pytest.mark.slow
 def test_every_family_has_a_pipeline_under_test():
-    builders = {
-        name.split("-i2v")[0]: case[0] for name, case in {**test_families.CASES, **test_newer_families.CASES}.items()
-    }
+    builders = {name.split("-i2v")[0]: case[0] for name, case in {**CASES, **NEWER_CASES}.items()}
     assert {type(build().transformer).__name__ for build in builders.values()} == set(FAMILIES)
 
 
@@ -246,7 +169,7 @@ def test_packed_latents_are_refused_because_they_may_hold_conditioning(no_famili
 
 def test_a_model_with_no_config_or_no_processor_is_refused_at_once():
     with pytest.raises(InputError, match=r"(?s)no config with the patch_size.*inputs has video, mask"):
-        radial_attn.apply(test_families.Homemade(), **ADAPTIVE)
+        radial_attn.apply(Homemade(), **ADAPTIVE)
     with pytest.raises(InputError, match=r"no attention module with a diffusers processor.*Runtime"):
         radial_attn.apply(torch.nn.Linear(2, 2), **ADAPTIVE)
 
@@ -285,7 +208,7 @@ def test_a_copy_searches_too_and_a_lost_processor_is_reported(no_families):
 
 
 @pytest.mark.slow
-def test_compiled_blocks_are_searched_and_serve_every_prompt(graphs):  # noqa: F811
+def test_compiled_blocks_are_searched_and_serve_every_prompt(graphs):
     config, inputs, _, _ = SEARCHED["PAN2Transformer3DModel"]
     model, longer = build("PAN2Transformer3DModel", config), {**inputs, "encoder_hidden_states": noise(40, WIDTH)}
     with radial_attn.apply(model, **ADAPTIVE):

@@ -16,6 +16,7 @@ from radial_attn.benchmark.self_test import adaptive_agrees
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
 from tests import oracle
+from tests.benchmark.presets import TINY, tiny_preset
 from tests.contract import DEVICE, INTERPRETER_NOISE
 
 
@@ -79,23 +80,6 @@ def test_bad_flags_get_one_line(arguments, cause, capsys):
     assert main(["bench", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
-
-
-TINY = {
-    "wan2.1-14b": {"ffn_dim": 16, "text_dim": 8, "freq_dim": 8},
-    "hunyuan": {
-        "num_single_layers": 1,
-        "num_refiner_layers": 1,
-        "text_embed_dim": 8,
-        "pooled_projection_dim": 8,
-        "rope_axes_dim": (4, 6, 6),
-    },
-}
-
-
-def tiny_preset(name, **changes):
-    config = {**PRESETS[name].config, "num_layers": 3, "num_attention_heads": 1, "attention_head_dim": 16, **TINY[name]}
-    return replace(PRESETS[name], config=config, height=256, width=256, frames=125, **changes)
 
 
 def test_a_level_of_quality_has_its_own_warm_up(monkeypatch):

@@ -15,7 +15,7 @@ from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
 from radial_attn.runtime import Settings
-from tests.benchmark.test_bench import tiny_preset
+from tests.benchmark.presets import tiny_preset
 
 CPU = torch.device("cpu")
 

@@ -18,15 +18,10 @@ from radial_attn.generation.request.placement import Placement
 from radial_attn.io.video_reader import Video
 from radial_attn.runtime import Settings
 from tests import tiny
+from tests.generation.clips import frames_of
 
 SPARSE = {"height": 128, "width": 128, "num_frames": 13}
 SPARSE_FLAGS = "--height 128 --width 128 --frames 13 --block-size 64"
-
-
-def frames_of(pipe, seed=0, **arguments):
-    arguments = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2, **arguments}
-    video = pipe(prompt="cat", generator=torch.Generator().manual_seed(seed), output_type="np", **arguments).frames[0]
-    return (video * 255).round().astype(np.uint8)
 
 
 def test_it_equals_apply_and_dense_equals_the_stock_pipeline(generate):

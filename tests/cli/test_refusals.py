@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.generation.test_lora import write_lora
+from tests.generation.loras import write_lora
 
 WEIGHTS = "model/vae/diffusion_pytorch_model.safetensors"
 

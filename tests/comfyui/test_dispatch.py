@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.comfyui import stand_in
+from tests.comfyui.sampling import FRAMES, RADIAL, SHAPE, VIDEO, patched
 from tests.comfyui.stand_in import Container, Patcher, attention, dispatching, sigmas
-from tests.comfyui.test_node import FRAMES, RADIAL, SHAPE, VIDEO, patched
 
 OVERRIDE = "optimized_attention_override"
 

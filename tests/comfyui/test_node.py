@@ -14,22 +14,14 @@ from radial_attn import InputError, TokenGrid
 from radial_attn.adapters.comfyui import NODE_CLASS_MAPPINGS
 from radial_attn.adapters.comfyui.schedule import PLACES, Schedule
 from tests.comfyui import stand_in
+from tests.comfyui.sampling import FRAME, FRAMES, RADIAL, SHAPE, VIDEO, Node, patched
 from tests.comfyui.server import ROOT
 from tests.comfyui.stand_in import HEADS, Patcher, attention, sigmas
-
-Node = NODE_CLASS_MAPPINGS["RadialAttention"]
-SHAPE, FRAMES, FRAME = (1, 4, 8, 16, 32), 8, 128
-VIDEO = FRAMES * FRAME
-RADIAL = {"pattern": "hunyuan", "backend": "reference"}
 
 
 @pytest.fixture(autouse=True)
 def seen(monkeypatch):
     return stand_in.install(monkeypatch)
-
-
-def patched(model, quality="balanced", **settings):
-    return Node().patch(model, quality, **settings)[0]
 
 
 def under_mask(model, grid):

@@ -17,6 +17,7 @@ from radial_attn.generation.loading.lora.adapter import Lora, load_loras
 from radial_attn.generation.loading.weights.model_file import ModelFile
 from tests import tiny, tiny_newer
 from tests.authors import as_authors
+from tests.generation.weights import distinct
 from tests.single_files import json_tensor, write_gguf, write_safetensors
 
 FIXED_POSITIONS = {"mixins.pos_embed.freqs_sin": torch.ones(2), "transformer.position_embeddings.weight": torch.ones(2)}
@@ -58,14 +59,6 @@ VARIANTS = {
 def variant(request):
     build, names, prefix, more = VARIANTS[request.param]
     return SimpleNamespace(model=distinct(build()), names=names, prefix=prefix, more=more)
-
-
-def distinct(model):
-    """Norms start as ones, and would then pass for each other."""
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.state_dict().values():
-        weight.copy_(torch.randn(weight.shape, generator=generator) / 5)
-    return model.float()
 
 
 def loaded(model, path):

@@ -20,12 +20,10 @@ from radial_attn.generation.loading.components import load_model
 from radial_attn.generation.loading.weights.model_file import ModelFile
 from tests import tiny, tiny_newer
 from tests.authors import as_authors
-from tests.generation.test_authors_names import distinct
+from tests.generation.weights import SCALED, TOKENIZER, assert_weights, distinct, stored_once
 from tests.published import edit_json
-from tests.single_files import write_gguf, write_safetensors
+from tests.single_files import write_gguf
 
-SCALED = partial(write_safetensors, fp8=torch.float8_e4m3fn, scale="scale_weight", rename=str)
-TOKENIZER = {"spiece_model": torch.ones(9, dtype=torch.uint8)}
 CLIP_EXTRAS = {"text_projection.weight": torch.ones(16, 16), "logit_scale": torch.ones(())}
 
 
@@ -37,10 +35,6 @@ def umt5():
 def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     return distinct(transformers.LlamaModel(transformers.LlamaConfig(**{**tiny._LANGUAGE, **sizes})))
-
-
-def stored_once(model):
-    return {name: t for name, t in model.state_dict().items() if name != "encoder.embed_tokens.weight"}
 
 
 def under(prefix, state):
@@ -62,12 +56,6 @@ def load(saved, tmp_path):
         return ModelFile.checked(name, (path,), checkpoint).load(checkpoint, dtype)
 
     return run
-
-
-def assert_weights(model, want, atol=0.0):
-    torch.testing.assert_close(stored_once(model), want, atol=atol, rtol=0)
-    if "shared.weight" in want:
-        assert torch.equal(model.encoder.embed_tokens.weight, model.shared.weight)
 
 
 @pytest.mark.parametrize("scale", ["scale_weight", "weight_scale"])

@@ -12,7 +12,7 @@ from radial_attn.generation.loading.checkpoint import read_checkpoint
 from radial_attn.generation.loading.components import load_model
 from tests import tiny
 from tests.authors import as_authors
-from tests.generation.test_component_files import SCALED, TOKENIZER, assert_weights, stored_once
+from tests.generation.weights import SCALED, TOKENIZER, assert_weights, stored_once
 from tests.single_files import json_tensor
 
 FILES = {

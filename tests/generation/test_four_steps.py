@@ -1,9 +1,5 @@
 """The recipe for Wan 2.2 in four steps, with random weights under the names of the files that it downloads."""
 
-import os
-import subprocess
-from pathlib import Path
-
 import diffusers
 import gguf
 import huggingface_hub.constants
@@ -17,11 +13,10 @@ from radial_attn.adapters.fp8 import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import wan_name
-from tests.published import PUBLISHED, cache_stand_in, hub_folder
+from tests.generation.four_steps import CAP, command_line, in_hub_cache
+from tests.published import PUBLISHED, cache_stand_in
 from tests.single_files import finish_gguf
 
-RECIPES = Path(__file__).parents[2] / "models"
-CAP = 22 * 2**30  # a 24 GB card also holds the CUDA context and a desktop
 Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 
 
@@ -50,24 +45,6 @@ def write_expert_and_lora(model, expert, lora):
             writer.add_tensor(key, (torch.randn(weight.shape) / 50 + ("norm" in name and "weight" in name)).numpy())
     finish_gguf(writer)
     save_file(factors, lora)
-
-
-def command_line(recipe, folder):
-    """By flag, the values that a recipe's script gives `radial-attn generate`."""
-    (folder / "radial-attn").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    (folder / "radial-attn").chmod(0o755)
-    environment = {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-    words = subprocess.check_output([RECIPES / recipe / "run.sh"], env=environment, text=True).splitlines()
-    assert words[0] == "generate"
-    return dict(zip(words[1::2], words[2::2], strict=True))
-
-
-def in_hub_cache(cache, source):
-    """Where the Hub's client keeps the file `hf://OWNER/REPOSITORY/FILE`."""
-    owner, name, file = source.removeprefix("hf://").split("/", 2)
-    path = hub_folder(cache, f"{owner}/{name}") / file
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from radial_attn.adapters.fp8 import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import as_authors, wan_name
-from tests.generation.test_component_files import SCALED, TOKENIZER, stored_once
-from tests.generation.test_four_steps import CAP, command_line, in_hub_cache
-from tests.generation.test_single_file import distance
+from tests.generation.clips import distance
+from tests.generation.four_steps import CAP, command_line, in_hub_cache
+from tests.generation.weights import SCALED, TOKENIZER, stored_once
 from tests.published import PUBLISHED, cache_stand_in
 
 FILE_FLAGS = ("--transformer", "--transformer-2", "--text-encoder", "--vae")

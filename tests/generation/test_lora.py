@@ -5,14 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-LAYER = "blocks.0.attn1.to_v"
-
-
-def write_lora(path, layer=LAYER, width=32):
-    generator = torch.Generator().manual_seed(0)
-    down, up = torch.randn(2, width, generator=generator), torch.randn(width, 2, generator=generator)
-    Path(path).parent.mkdir(exist_ok=True)
-    save_file({f"transformer.{layer}.lora_A.weight": down, f"transformer.{layer}.lora_B.weight": up}, path)
+from tests.generation.loras import LAYER, write_lora
 
 
 def test_a_lora_changes_the_video_however_it_is_named(generate):

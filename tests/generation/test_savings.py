@@ -17,9 +17,8 @@ from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import make_job
 from radial_attn.generation.run import stopwatch
 from tests import tiny
-from tests.cli.test_generate import frames_of
-from tests.generation.test_lora import write_lora
-from tests.generation.test_single_file import SPARSE, distance
+from tests.generation.clips import SPARSE, distance, frames_of
+from tests.generation.loras import write_lora
 
 ON_A_CPU = {"device": "cpu", "backend": "reference"}
 

@@ -19,7 +19,8 @@ from radial_attn.generation.loading.weights.fit import Fit
 from radial_attn.generation.loading.weights.model_file import ModelFile
 from radial_attn.generation.loading.weights.stored import read_stored
 from tests import tiny
-from tests.generation.test_lora import write_lora
+from tests.generation.clips import SPARSE, distance
+from tests.generation.loras import write_lora
 from tests.published import hub_folder
 from tests.single_files import finish_gguf, json_tensor, write_gguf, write_safetensors
 
@@ -33,15 +34,10 @@ KINDS = {
     "q8.gguf": write_gguf,
     "q4.GGUF": partial(write_gguf, kind="Q4_0"),
 }
-SPARSE = "--height 128 --width 128 --frames 13 --block-size 64 --dense-steps 0 --dense-layers 0 --guidance 1"
 
 
 def weights(seed=7, **config):
     return tiny.wan_transformer(seed=seed, **config).state_dict()
-
-
-def distance(a, b):
-    return np.abs(a.frames.astype(int) - b.frames).mean()
 
 
 @pytest.mark.parametrize("name", KINDS)

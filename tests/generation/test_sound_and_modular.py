@@ -18,8 +18,7 @@ from radial_attn.families import PRESETS
 from radial_attn.generation.loading.checkpoint import read_checkpoint
 from radial_attn.generation.loading.tokenizing import load_qwen_processor
 from radial_attn.generation.request.sizes import token_of
-from tests.generation.test_single_file import distance
-from tests.io.test_video_files import sound_of
+from tests.generation.clips import distance, sound_of
 from tests.published import PUBLISHED, edit_json
 from tests.single_files import write_gguf
 

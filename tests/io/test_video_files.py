@@ -14,6 +14,7 @@ from radial_attn import InputError, RadialError
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
 from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
+from tests.generation.clips import sound_of
 
 FRAMES = np.broadcast_to(np.arange(5, dtype=np.uint8)[:, None, None, None] * np.uint8([50, 20, 0]), (5, 24, 40, 3))
 
@@ -245,11 +246,6 @@ def test_missing_and_damaged_media_are_refused(tmp_path, read):
     (tmp_path / "media").write_bytes(b"not a picture")
     with pytest.raises(InputError, match="cannot read"):
         read(tmp_path / "media")
-
-
-def sound_of(path, rate):
-    command = imageio_ffmpeg.get_ffmpeg_exe(), "-i", path, "-f", "f32le", "-ac", "2", "-ar", str(rate), "-"
-    return np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, np.float32).reshape(-1, 2)
 
 
 def tone(seconds=1.0, rate=24_000):

@@ -15,7 +15,7 @@ from radial_attn.parallel import Shards, ring, ring_attention
 from radial_attn.parallel.ring_plan import RingPlan
 from tests import oracle, tiny
 from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate
-from tests.parallel.test_parallel import ODD, compiled, in_processes, one_rank_fails, run, with_context_parallelism
+from tests.parallel.processes import ODD, compiled, in_processes, one_rank_fails, run, with_context_parallelism
 
 
 def layouts():

@@ -9,11 +9,11 @@ import torch
 import radial_attn
 from radial_attn import InputError, Runtime, TokenGrid, adaptive_attention
 from radial_attn.backends import BACKENDS
-from radial_attn.backends.reference import Reference
 from radial_attn.cli import main
 from radial_attn.runtime import Settings
 from tests import tiny
 from tests.adapters.oracle import generate
+from tests.runtime.plug_ins import Quantizing
 
 GRID = TokenGrid(16, 512)
 
@@ -68,10 +68,6 @@ def test_a_run_of_four_steps():
         runtime.set_step(step, 4)
         assert torch.equal(runtime.attention(q, k, v, layer=1, grid=GRID), adaptive_attention(q, k, v, density))
     assert "quality fast" in str(runtime.report())
-
-
-class Quantizing(Reference):
-    name, exact, runs_dense_steps = "quantizing", False, True
 
 
 @pytest.mark.parametrize("quality", ["fast", "best"])

@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch import nn
 
-from radial_attn import BlockLayout, DeviceLayout, InputError, Runtime, TokenGrid, radial_layout
-from radial_attn.masks import Mask, Selection, Selector
+from radial_attn import BlockLayout, InputError, Runtime, TokenGrid, radial_layout
 from tests import oracle
+from tests.runtime.plug_ins import BestBlocks
 
 GRID = TokenGrid(13, 88)
 SPARSE = {"backend": "reference", "block_size": 64, "dense_steps": 0, "dense_layers": 0}
@@ -118,21 +118,6 @@ def test_a_users_own_layout():
         runtime.attention(*tensors(9 * 88), layer=0, grid=TokenGrid(9, 88))
     with pytest.raises(InputError, match="density does not apply"):
         Runtime(pattern=layout, density=0.5)
-
-
-class BestBlocks(Mask, Selector):
-    """Each block of queries keeps the four blocks whose first key suits its first query best."""
-
-    def __init__(self):
-        super().__init__(64, 0.25)
-
-    def prepare(self, grid, settings):
-        return self
-
-    def select(self, call):
-        scores = torch.einsum("bqhd,bkhd->bhqk", call.q[:, ::64], call.k[:, ::64]).float()
-        kept = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(4).indices, True)
-        return Selection(DeviceLayout(kept, call.q.shape[1], 64))
 
 
 def test_a_mask_that_chooses_by_content():

@@ -29,21 +29,21 @@ _fraction = partial(_advanced, "FLOAT", min=0.0, max=1.0, step=0.01)
 # A saved workflow holds these values by position, so a new input goes last.
 _ADVANCED = {
     "pattern": _advanced(
-        list(MASKS), "adaptive", "adaptive chooses blocks by their contents. The radial masks take no quality."
+        list(MASKS), "adaptive", "adaptive chooses blocks by content. With wan or hunyuan, quality is ignored."
     ),
-    "density": _fraction(0.0, "The share of blocks to keep. 0 leaves it to quality, or to the radial mask."),
-    "warmup_density": _fraction(0.0, "The share that adaptive attention keeps in the warm-up. 0 leaves it to quality."),
+    "density": _fraction(0.0, "The share of blocks to keep. With 0, quality or the radial mask decides."),
+    "warmup_density": _fraction(0.0, "The density of adaptive attention in the warm-up. With 0, quality decides."),
     "dense_steps": _fraction(
-        WARMUP_SHARE, "The warm-up, as a fraction of the whole denoising, however many samplers share that."
+        WARMUP_SHARE, "The warm-up, as a fraction of all the denoising steps, even if several samplers split them."
     ),
     "dense_last_steps": _fraction(0.0, "The last fraction of the whole denoising, which runs dense."),
     "dense_layers": _advanced("INT", 1, "The first layers, which run dense at every step.", min=0, max=1000),
     "decay_factor": _advanced(
-        "FLOAT", 0.0, "Scales the bands of a radial mask. 0 takes the mask's own.", min=0.0, max=16.0, step=0.05
+        "FLOAT", 0.0, "Scales the bands of a radial mask. 0 uses the mask's default.", min=0.0, max=16.0, step=0.05
     ),
     "far_field": _advanced("BOOLEAN", False, "Lets the blocks that a radial mask skips take part through summaries."),
     "backend": _advanced(
-        ["auto", *BACKENDS], "auto", "auto runs dense where sparse would be no faster. A named one runs or fails."
+        ["auto", *BACKENDS], "auto", "auto runs dense where sparse would be no faster. Any other always runs sparse."
     ),
     "measure": _advanced("BOOLEAN", False, "Reports each layer's error against dense attention, at some cost in time."),
 }

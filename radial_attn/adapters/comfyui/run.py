@@ -24,11 +24,11 @@ _MISSED = (
 
 @dataclass
 class _Device:
-    """With several GPUs, each runs its forwards in a thread of its own, so they share nothing.
+    """With several GPUs, each runs its forwards in a thread of its own, so each has a runtime of its own.
 
     Attributes:
         declined: The calls of forwards that were left dense as a whole. The runtime has not seen those.
-        missed: The calls that were due and never came.
+        missed: The layers whose attention never reached the node.
     """
 
     runtime: Runtime
@@ -104,6 +104,6 @@ class Run:
 
 
 def _longest_other(context: Tensor | None, sound_shapes: list[torch.Size], conditions: Conditions) -> int:
-    """The most tokens in the prompt, a picture's embedding or the sound. Only length tells them from the video."""
+    """The most tokens in the prompt, a picture's embedding or the sound. The video's calls are told apart by length."""
     embeddings = (tensor.shape[-2] for tensor in (context, conditions.get("clip_fea")) if tensor is not None)
     return max([0, *embeddings, *(shape[2] for shape in sound_shapes)])

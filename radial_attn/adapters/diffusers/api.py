@@ -38,12 +38,12 @@ class Handle:
     def layout(self) -> BlockLayout | None:
         """The layout for the size of the latest forward; None before the first, or if it is made on the device.
 
-        Under `min_recall`, its heads are the masks among which the model's heads choose.
+        Under `min_recall`, it has one head for each mask that the model's heads can choose.
         """
         return self._runtime.layout
 
     def report(self) -> Report:
-        """What has run in the latest pipeline call, or hand-written loop. A thread that has made one gets its own."""
+        """What has run in the latest pipeline call, or hand-written loop. Each thread sees its own latest one."""
         return self._runtime.report()
 
     def save_calibration(self, path: str | os.PathLike[str]) -> None:
@@ -105,7 +105,7 @@ def apply(
     family: Family | None = None,
     preset: str | None = None,
 ) -> Handle:
-    """Make a diffusers video model's self-attention radial, in place. A second call replaces the first.
+    """Make a diffusers video model's self-attention sparse, in place. A second call replaces the first.
 
     Settings left at None take the model's preset. The size of the video is read from each forward. Pipelines that
     share a transformer each have their own settings and report, and may run at once on threads.
@@ -113,7 +113,7 @@ def apply(
     Args:
         pipe: A pipeline, or a bare transformer.
         quality: `"fast"`, `"balanced"` or `"best"`: adaptive attention, with a density and a warm-up that suit the
-            run's length and size. Any other setting overrides its part. Without it, the published radial mask runs.
+            run's length and size. A setting that you also give takes precedence. Without it, the radial mask runs.
         dense_steps: The first steps that stay dense: an int counts them, and a float is a fraction of the run.
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.
@@ -127,7 +127,7 @@ def apply(
         backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
             always runs, or raises `BackendError`.
         compile: Also compile the transformer's repeated blocks with `torch.compile`.
-        far_field: The skipped blocks also take part, through pools of similar keys.
+        far_field: The skipped blocks also take part, through summaries of similar keys.
         measure: Put each layer's error against dense attention in the report, and each head's recall, which is the
             share of attention's weight that the mask keeps.
         min_recall: In place of `decay_factor`, give each head in each call the sparsest mask with this recall.
@@ -188,7 +188,7 @@ def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle
 
     Raises:
         InputError: The family has no shard plan, the process was not started by torchrun, `ring_degree` does not
-            divide the ranks, or ring attention cannot serve the settings of `apply`.
+            divide the ranks, or ring attention does not support the settings of `apply`.
 
     Example:
         >>> parallelize(pipe)  # in a script that `torchrun --nproc-per-node 4` starts  # doctest: +SKIP

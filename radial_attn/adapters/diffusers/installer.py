@@ -28,7 +28,7 @@ class Installer:
     ring_degree: int = 1
 
     def install(self, target: Any, experts: dict[str, Any]) -> list[Patch]:
-        """Patch these transformers of a pipeline, or a bare one, in place of what served that target before."""
+        """Patch these transformers of a pipeline, or a bare one, replacing any earlier patch of that target."""
         with PATCHING:
             return self._install(target, experts)
 

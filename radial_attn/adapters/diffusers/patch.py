@@ -1,4 +1,4 @@
-"""`Patch`: what one call of `apply` makes of one transformer's forwards."""
+"""`Patch`: gives one transformer's layers their routes before each forward, and counts their calls after it."""
 
 import weakref
 from collections.abc import Collection, Mapping
@@ -89,7 +89,7 @@ class Patch:
         self.heads, self._head_dim = self._head_shape()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, so that a pickle names few of our classes. It must not bring a copy of the pipeline."""
+        """Plain values, so that a pickle names few of our classes. The pipelines are left out of it."""
         is_built_in = FAMILIES.get(self.family.transformer_class or "") is self.family
         return {
             **vars(self),
@@ -127,7 +127,7 @@ class Patch:
 
     @property
     def head_dim(self) -> int:
-        return self._head_dim  # under the name that pickles have
+        return self._head_dim  # stored pickles have this attribute
 
     def _head_shape(self) -> tuple[int, int]:
         attention, config = self.sites[0].attention, getattr(self.transformer, "config", None)
@@ -193,7 +193,7 @@ class Patch:
         typed: Any = find_modules(self.transformer, family.dtype_module)[0].weight if family.dtype_module else latents
         dtype, is_padded = attention_dtype(typed.dtype, device), padding in ("masked", "squared")
         shards, ring_degree = self._start_shards(grid, inputs, device)
-        # Ranks must agree on their routes, which their own clocks would not ensure.
+        # Ranks must agree on their routes, so they do not time the host's attention: each could get another result.
         is_alone = shards is None and context_parallel_config(self.sites[0].attention.processor) is None
         host = host_attention(self.sites[-1].attention.processor, self.heads, is_padded) if is_alone else None
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded, host)
@@ -225,7 +225,7 @@ class Patch:
     def _start_shards(
         self, grid: TokenGrid, inputs: Mapping[str, Any], device: torch.device
     ) -> tuple[Shards | None, int]:
-        """The shards whose attention we have to share out in this forward, and the degree of ring attention."""
+        """How this forward's tokens are split among the ranks, if we must exchange them, and the ring degree."""
         if self.sharding is None:
             return ring_of_diffusers(context_parallel_config(self.sites[0].attention.processor), grid)
         shards = self.sharding.start(grid, inputs, device)

@@ -1,4 +1,4 @@
-"""Dealing a transformer's video tokens out to several processes, and gathering its output."""
+"""Splitting a transformer's video tokens among several processes, and gathering its output."""
 
 import inspect
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def ring_of_diffusers(context: Any, grid: TokenGrid) -> tuple[Shards | None, int
         return None, 1
     if grid.video_end != grid.tokens:
         raise InputError(
-            "enable_parallelism deals out this model's text too, and ring attention needs all of it on each rank; "
+            "enable_parallelism splits this model's text too, and ring attention needs all of it on each rank; "
             "call radial_attn.parallelize with that ring_degree in its place"
         )
     return Shards.of(grid.tokens, context_parallel_group(context)), context.ring_degree

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from radial_attn.errors import InputError
 
 WARMUP_SHARE = 0.2  # of the steps, rounded up, so that a run of four gets one
-# Below this length the error at one density rises, and the square root of the shortfall makes up for that.
+# A shorter video has more error at the same density, so its density is multiplied by sqrt(_FULL_TOKENS / tokens).
 _FULL_TOKENS = 65_536
 
 

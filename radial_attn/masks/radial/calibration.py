@@ -21,8 +21,8 @@ class Calibration:
     """docs/mask.md describes the saved form.
 
     Attributes:
-        patterns: The rungs of the ladder that was measured, but for the last, which is dense.
-        recall: By the layer's name, `[steps, heads, rungs]`. A step in which the layer did not run holds NaN.
+        patterns: The masks that were measured, from sparsest to densest. The tables have one more, for dense attention.
+        recall: By the layer's name, `[steps, heads, masks]`. A step in which the layer did not run holds NaN.
     """
 
     frames: int
@@ -85,7 +85,7 @@ class Calibration:
             )
 
     def recall_at(self, layer: str, step: int | None, total: int) -> Tensor:
-        """`[heads, rungs]` from the measured step nearest to this point of a run; if that is unknown, the lowest."""
+        """`[heads, masks]` from the measured step nearest to this one. If the step is unknown, the lowest of any."""
         table = self.recall[layer]
         measured = _measured_steps(table)
         if step is None:

@@ -1,4 +1,7 @@
-"""`Ladder`: the radial masks, from the sparsest to dense attention, among which a recall budget chooses."""
+"""`Ladder`: the radial masks, from the sparsest to dense attention, among which `min_recall` chooses.
+
+Each of those masks is called a rung.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -11,7 +14,8 @@ from radial_attn.layout.block_layout import check_kept_blocks, check_tokens, off
 from radial_attn.masks.radial.rule import BlockGrid, RadialPattern, build_layout, estimated_density, ever_sparser
 
 _GROWTH = 1.08  # the least ratio between the densities of two rungs
-_BLOCKS = 2**25  # Long videos get coarser steps, so that all sparse rungs hold this many, or as many as the dense one.
+# Long videos get fewer rungs, so that the sparse ones together store at most this many blocks, or the dense one's.
+_BLOCKS = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +37,7 @@ def radial_ladder(
     text_first: bool = False,
     leading_tokens: int = 0,
 ) -> Ladder:
-    """The ladder that grows from one pattern, or the one with exactly these patterns."""
+    """A ladder of sparser and denser variants of one pattern, or, given a tuple, of exactly those patterns."""
     grid = BlockGrid(frames, tokens_per_frame, text_tokens, block_size, text_first, leading_tokens)
     check_tokens(grid.tokens)
     rungs = {p: estimated_density(grid, p) for p in patterns} if isinstance(patterns, tuple) else _rungs(grid, patterns)
@@ -58,7 +62,7 @@ def _rungs(grid: BlockGrid, start: RadialPattern) -> dict[RadialPattern, float]:
 
 
 def _ever_denser(frames: int, frame: int, block: int, pattern: RadialPattern) -> Iterator[RadialPattern]:
-    """The patterns that a density target tries, in reverse, and then ever less thinning."""
+    """The pattern's variants, sparsest first: those that `density` tries, then ones that skip fewer frames."""
     for rung in reversed(ever_sparser(frames, frame, block, pattern)):
         next_band = 2 ** frame.bit_length() / 4 * rung.decay_factor / frame  # adjacent frames get no less than this
         widest = replace(rung, neighbour_window=min(1.0, max(rung.neighbour_window, next_band)))

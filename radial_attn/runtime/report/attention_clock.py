@@ -1,4 +1,4 @@
-"""The time that attention calls take, read from the device's own clock so that the host never waits for it."""
+"""The time that attention calls take, read from CUDA events so that no call synchronises with the GPU."""
 
 import time
 from collections import deque
@@ -51,7 +51,7 @@ class AttentionClock:
     def __init__(self) -> None:
         self._is_whole, self._seconds = True, 0.0
         self._running: deque[Span] = deque()
-        self._first_to_last: dict[torch.device, Span] = {}  # two devices' clocks cannot be set against each other
+        self._first_to_last: dict[torch.device, Span] = {}  # events of two devices cannot be compared
 
     def add(self, spans: Sequence[Span]) -> None:
         """The spans of one call. A call with none makes the total unknown."""
@@ -63,7 +63,7 @@ class AttentionClock:
             self._seconds += self._running.popleft().seconds()
 
     def read(self) -> tuple[float, float] | tuple[None, None]:
-        """The seconds in attention, and those from its first call to its last. The host waits for that one."""
+        """The seconds in attention, and those from its first call to its last. This synchronises with the GPU."""
         if not self._is_whole or not self._first_to_last:
             return None, None
         attention = self._seconds + sum(span.seconds() for span in self._running)

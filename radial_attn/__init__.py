@@ -60,6 +60,8 @@ old_pickles.register_modules()
 
 def __getattr__(name: str) -> Any:
     """Import a public name on first use, so that `radial-attn --help` does not wait for torch."""
+    if name in ("adapters", "backends", "masks", "parallel"):  # the manual names these as `radial_attn.masks` and so on
+        return import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)  # later uses skip this function

@@ -1,28 +1,21 @@
+import gc
 import os
-from importlib.metadata import version
-from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from packaging.version import Version
+
+from tests import interpreter
 
 pytest.register_assert_rewrite("tests.contract")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # by default, Python keeps walking the million objects of torch and diffusers
 
-
-def interpreter_works():
-    """Triton 3.6's interpreter fails on NumPy 2.4 and later."""
-    if not find_spec("triton"):
-        return False
-    return Version(version("triton")) >= Version("3.7") or Version(version("numpy")) < Version("2.4")
-
-
-if not torch.cuda.is_available() and interpreter_works():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # runs the portable kernels on the CPU
+if not torch.cuda.is_available() and interpreter.works():
+    interpreter.turn_on()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -45,6 +38,10 @@ class RootIsNoPackage:
 
 def pytest_configure(config):
     config.pluginmanager.register(RootIsNoPackage())  # a conftest's own hooks do not reach the folder above it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # likewise for the calls of `gc.collect` that offloading and the tests make
 
 
 def pytest_runtest_setup(item):

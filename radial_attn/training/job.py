@@ -93,11 +93,11 @@ def make_training_job(options: TrainingOptions, checkpoint: Checkpoint, ranks: R
     if batch_size % ranks.count:
         raise InputError(f"--batch-size must be a multiple of the {ranks.count} processes, not {batch_size}")
 
+    attention_settings({"pattern": options.pattern}).check_support(Use.GRADIENTS)
     given = {
         setting.name: getattr(options, setting.name) for setting in fields(Settings) if hasattr(options, setting.name)
     }
     settings = attention_settings({**given, "dense_steps": 0}).filled_from(preset.settings)
-    settings.check_support(Use.GRADIENTS)
     check_backend(settings.backend, Feature.GRADIENTS)
     placement.check_model(settings, preset)
     frames = whole_latent_frames(options.frames or 2 * preset.frames - 1, preset)

@@ -165,7 +165,10 @@ def test_skyreels_chunks_that_start_in_turn_equal_stock_under_a_full_mask(compil
 
 def test_skyreels_refuses_quality_and_a_grid_whose_chunks_are_not_the_models():
     pipe, arguments = forcing(ar_step=0)
-    with radial_attn.apply(pipe, quality="fast"), pytest.raises(InputError, match="later chunks of this causal model"):
+    with (
+        radial_attn.apply(pipe, quality="fast"),
+        pytest.raises(InputError, match="which quality runs, does not support causal chunks"),
+    ):
         run(pipe, **arguments)
     family = radial_attn.Family("Mine", ("blocks.*.attn1",), lambda *_: TokenGrid(12, FRAME, causal=2 * FRAME))
     radial_attn.apply(pipe, **SPARSE, family=family)

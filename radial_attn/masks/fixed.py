@@ -42,7 +42,7 @@ class FixedSelector(Selector):
         return Selection(self.layout)
 
     def attend(self, call: AttentionCall) -> Attended:
-        inputs = call.q, call.k, call.v, self.layout, call.kv_lengths, call.scale, call.backend
+        inputs = call.q, call.k, call.v, self.select(call).layout, call.kv_lengths, call.scale, call.backend
         out = sparse_attention(*inputs, far_field=call.settings.far_field, causal=call.grid.causal)
         return Attended(out, recall=None if call.sample is None else self.observe(call))
 

@@ -78,7 +78,9 @@ class Routes:
         )  # fmt: skip
 
         # The first steps and layers decide which video comes out, so by default they run in 16 bits.
-        warmup = _warmup(sparse, mask, backend if backend.exact else choose("auto", own), problem.device)
+        warmup = None
+        if settings.warmup_density is not None:
+            warmup = _warmup(sparse, mask, backend if backend.exact else choose("auto", own), problem.device)
         if selector.observes:
             stock = replace(stock, observer=selector, use_kernels=backend.gpu_kernels)
         dense, wanted = stock, backend if backend.exact or settings.quantize_dense else choose("auto", problem)
@@ -120,8 +122,6 @@ def on_ring(routes: Routes, problem: Problem) -> Routes:
 
 
 def _warmup(sparse: Route, mask: Mask, backend: Backend[Any], device: torch.device) -> Route | None:
-    if sparse.settings.warmup_density is None:
-        return None
     settings = replace(sparse.settings, density=sparse.settings.warmup_density)
     selector, is_named = mask.prepare(sparse.grid, settings), settings.backend == backend.name
     if selector.density == 1 or (not is_named and backend.why_no_gain(sparse.grid.tokens, selector.density, device)):

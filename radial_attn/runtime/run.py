@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from radial_attn.runtime.per_thread import PerThread
@@ -51,7 +51,11 @@ class Run:
 
     def count_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for routes, group in itertools.groupby(waiting, key=lambda entry: entry[0]):
+        self.count(waiting)
+
+    def count(self, calls: Iterable[tuple[Routes, FinishedCall]]) -> None:
+        """Count calls of the present step, which may be of several sizes."""
+        for routes, group in itertools.groupby(calls, key=lambda entry: entry[0]):
             self.tally.add(routes, [call for _, call in group], (), self.step)
 
     def go_to(self, step: int, total: int) -> None:

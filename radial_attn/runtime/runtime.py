@@ -225,14 +225,14 @@ class Runtime:
         """The run in which this thread's calls count."""
         return self._runs.current()
 
-    def begin_run(self, total: int, driver: object = None) -> Run:
+    def begin_run(self, total: int, is_shared: bool = False) -> Run:
         """Start a new run at step 0, for this thread. `set_step` does not start another until it has ended.
 
-        With a `driver`, an object that may set the step from any thread, all threads share the run.
+        With `is_shared` it is the run of every thread, for an adapter that may set the step from any of them.
         """
         run = self._runs.begin(0, total)
         run.is_driven = True
-        if driver is not None:
+        if is_shared:
             self._runs.share(run)
         return run
 

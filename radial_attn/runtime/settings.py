@@ -159,8 +159,9 @@ class Settings:
     @property
     def method_summary(self) -> list[str]:
         """What a report says of the method, after the density."""
-        parts = {"with the far field": self.far_field, "adaptive": self.pattern == "adaptive"}
-        return [part for part, applies in {**parts, f"quality {self.quality}": self.quality}.items() if applies]
+        parts = ["with the far field"] if self.far_field else []
+        parts += ["adaptive"] if self.pattern == "adaptive" else []
+        return [*parts, f"quality {self.quality}"] if self.quality else parts
 
     @property
     def always_dense(self) -> bool:

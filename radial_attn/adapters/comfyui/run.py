@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -84,8 +83,7 @@ class Run:
         device.runtime.set_step(self._schedule.place(float(sigma.max())), PLACES)
         forward = Forward(device.runtime, model, video, options.get(OVERRIDE))
         out = executor(x, sigma, c_concat, context, control, {**options, OVERRIDE: forward}, **conditions)
-        for routes, group in groupby(forward.calls, key=lambda entry: entry[0]):
-            device.runtime.finish_calls(routes, [call for _, call in group])
+        device.runtime.run.count(forward.calls)
         device.reasons += forward.reasons
         device.missed += max(0, layers - len(forward.calls))
         return out
@@ -99,7 +97,7 @@ class Run:
     def _device(self, device: torch.device) -> _Device:
         if device not in self._devices:
             self._devices[device] = _Device(Runtime(**self._settings))
-            self._devices[device].runtime.begin_run(PLACES, driver=self)
+            self._devices[device].runtime.begin_run(PLACES, is_shared=True)
         return self._devices[device]
 
 

@@ -7,7 +7,6 @@ video's self-attention. Each call is judged as it comes, so no trial forward mak
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -98,8 +97,7 @@ class SearchingPatch(Patch):
         assert isinstance(forward, _Search)
         if not self._found:
             raise not_found(self.transformer, self._why_none(forward))
-        for routes, group in groupby(forward.video_calls, key=lambda entry: entry[0]):
-            self.runtime.finish_calls(routes, [call for _, call in group])
+        self.runtime.run.count(forward.video_calls)
         found = [site for name in self._found for site in self.sites if site.name == name]
         self.runtime.run.reached.update(site.name for site in found if forward.calls[site.attention].called)
         for site in (site for site in found if site.name not in forward.shapes):

@@ -47,6 +47,15 @@ def share(name: str, value: Any, of: str) -> float:
     return float(value)
 
 
+def check_tolerance(value: Any) -> float:
+    """Return a `tolerance` as a float, or raise unless it is a number from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise InputError(
+            f"tolerance is a relative error, so it must be a number from 0 to 1, such as 0.03 for 3%, not {value!r}"
+        )
+    return float(value)
+
+
 def true_or_false(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")

@@ -14,9 +14,11 @@ from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout, BlockSize
 from radial_attn.layout.device_layout import DeviceLayout
+from radial_attn.masks.checks import HeadChecks
 from radial_attn.masks.support import EVERY_USE, Support, Use
 from radial_attn.ops.attention import sparse_attention
 from radial_attn.ops.dense_sample import DenseSample
+from radial_attn.parallel.peers import Peers
 
 
 @dataclass(frozen=True, match_args=False)
@@ -25,6 +27,7 @@ class MaskSettings(Protocol):
 
     pattern: Any
     quality: str | None
+    tolerance: float | None
     density: float | None
     decay_factor: float | None
     block_size: int
@@ -52,6 +55,7 @@ class AttentionCall(NamedTuple):
         sample: Under `measure`, dense attention on a sample of the queries.
         module: The layer's attention module, if the mask has `needs_layer`.
         hidden_states: Likewise, that module's input.
+        peers: Under Ulysses, the ranks that hold the layer's other heads.
     """
 
     q: Tensor
@@ -67,6 +71,7 @@ class AttentionCall(NamedTuple):
     sample: DenseSample | None = None
     module: Any = None
     hidden_states: Tensor | None = None
+    peers: Peers | None = None
 
 
 class Selection(NamedTuple):
@@ -83,11 +88,13 @@ class Attended(NamedTuple):
         density: The share of blocks that this call kept, as a scalar, if that differs from the selector's `density`.
         recall: `[heads, n]`, for `Selector.read`. By default n is 1, and it is the share of dense attention's weight
             that each head kept.
+        checks: What a method that follows a `tolerance` chose for each head, and the error that it measured.
     """
 
     out: Tensor
     density: Tensor | None = None
     recall: Tensor | None = None
+    checks: HeadChecks | None = None
 
 
 class Plan(NamedTuple):
@@ -131,6 +138,10 @@ class Selector:
             raise InputError(f"{settings.pattern!r} chooses its blocks on the device, so leave out far_field")
         return {Feature.DEVICE_LAYOUT}
 
+    def why_no_gain(self, device: torch.device) -> str | None:
+        """The reason that the method cannot beat dense attention at this size, whatever the backend, or None."""
+        return None
+
     def select(self, call: AttentionCall) -> Selection:
         """The blocks that the call attends to."""
         raise NotImplementedError(f"{type(self).__name__} must define select or attend")
@@ -168,8 +179,9 @@ class Mask(ABC):
     """A method of sparse attention. Pass one as `pattern`, or offer it by name in a module's `MASKS`.
 
     Attributes:
-        takes: Those of `density`, `warmup_density`, `decay_factor` and `min_recall` that it follows. The others are
-            refused. For the warm-up it is prepared once more, with `warmup_density` as its `density`.
+        takes: Those of `tolerance`, `density`, `warmup_density`, `decay_factor` and `min_recall` that it follows. The
+            others are refused. For the warm-up it is prepared once more, with `warmup_density` as its `density` and a
+            tighter `tolerance`.
         default_density: The `density` that it gets if the user gives none.
         supports: The uses that it supports. With None, they follow from the kind of selector that it prepares.
         needs_frames: Whether it must know the video's frames. Without that, `apply` can run it on an unknown model.

@@ -95,7 +95,7 @@ class Route:
         if self.settings.measure:
             sample = DenseSample.of(q, k, v, (grid.video_start, grid.video_end), kv_lengths, scale, self.use_kernels)
         call = AttentionCall(q, k, v, kv_lengths, *call[4:10], sample, call.module, call.hidden_states)
-        out, density, recall = self.selector.attend(call)
+        out, density, recall, _ = self.selector.attend(call)
         record.add(Measurement(density, recall, None if sample is None else sample.error(out)))
         return out if tokens == grid.tokens else out[:, :tokens]
 

@@ -41,6 +41,7 @@ class Settings:
     warmup_density: float | None = None
     quality: str | None = None
     quantize_dense: bool = False
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.quality is not None:
@@ -183,6 +184,8 @@ class Settings:
         pattern, record = self.pattern, dict(vars(self))
         if not self.quantize_dense:  # a batch's file names come from this record
             record.pop("quantize_dense", None)
+        if self.tolerance is None:
+            record.pop("tolerance", None)
         if isinstance(pattern, BlockLayout | Mask):
             return {**record, "pattern": repr(pattern)}
         return {**record, "pattern": asdict(pattern) if isinstance(pattern, RadialPattern) else pattern}

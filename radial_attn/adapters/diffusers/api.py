@@ -87,6 +87,7 @@ def apply(
     pipe: Any,
     *,
     quality: str | None = None,
+    tolerance: float | None = None,
     dense_steps: int | float | None = None,
     dense_last_steps: int | float | None = None,
     dense_layers: int | None = None,
@@ -114,6 +115,7 @@ def apply(
         pipe: A pipeline, or a bare transformer.
         quality: `"fast"`, `"balanced"` or `"best"`: adaptive attention, with a density and a warm-up that suit the
             run's length and size. A setting that you also give takes precedence. Without it, the radial mask runs.
+        tolerance: The relative L2 error that a call may have against dense attention.
         dense_steps: The first steps that stay dense: an int counts them, and a float is a fraction of the run.
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.

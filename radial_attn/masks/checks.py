@@ -1,0 +1,35 @@
+"""`HeadChecks`: what each head of a call ran under a tolerance, and how far that lay from dense attention."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Kind(IntEnum):
+    """What a head ran."""
+
+    ADAPTIVE = 0
+    RADIAL = 1
+    DENSE = 2
+
+
+class HeadChecks(NamedTuple):
+    """Each field is float32 `[batch, heads]`, on the device. Under Ulysses, every rank has all the layer's heads.
+
+    An item's relative error is the square root of the sum of its `squared_error` over that of its `squared_norm`. Both
+    are 0 where the whole call ran dense without probes. They are NaN for a head whose output is not finite.
+
+    Attributes:
+        squared_error: Of the call's output against dense attention, on the probe queries.
+        squared_norm: Of dense attention's output on the same queries.
+        density: The share of all blocks that the head computed exactly.
+        kind: A `Kind`.
+        is_capped: 1 for all heads of an item in which the ceiling on the density kept the tolerance from being held.
+    """
+
+    squared_error: Tensor
+    squared_norm: Tensor
+    density: Tensor
+    kind: Tensor
+    is_capped: Tensor

@@ -19,8 +19,8 @@ _STEPS = "COUNT|FRACTION"
 
 QUALITY = flag(
     str | None,
-    "Start here. Runs adaptive sparse attention, with the density and warm-up chosen for your model and size. Other "
-    "attention flags override those choices.",
+    "How close to stay to dense attention. The levels are a --tolerance of 0.045, 0.03 and 0.012. Default: balanced, "
+    "unless another flag asks for the radial mask.",
     metavar="fast|balanced|best",
 )
 MODEL = flag(
@@ -41,8 +41,8 @@ RUN: Flags = {
 MASK: Flags = {
     "pattern": flag(
         str | None,
-        "The kind of attention. radial is the model's fixed mask, and the default without --quality. adaptive chooses "
-        "blocks from Q and K in each call. dense skips nothing.",
+        "The kind of attention. radial is the model's published fixed mask. adaptive chooses blocks from Q and K in "
+        "each call. dense skips nothing.",
         metavar="radial|adaptive|dense|wan|hunyuan",
     ),
     "decay_factor": flag(
@@ -51,7 +51,9 @@ MASK: Flags = {
     "block_size": flag(int | None, "The side of an attention block in tokens. Default: 128.", metavar="128|64"),
 }
 DENSITY = flag(
-    float | None, "The largest fraction of blocks to compute. It replaces --decay-factor. Default for adaptive: 0.15."
+    float | None,
+    "The largest fraction of blocks to compute. With --quality or --tolerance it is a ceiling on the mean. Alone, it "
+    "sizes the radial mask in place of --decay-factor. Default for --pattern adaptive: 0.15.",
 )
 KERNELS: Flags = {
     "dense_layers": flag(int | None, "How many of the first layers run dense.", "--dense-layers", "--dense_layers"),
@@ -59,12 +61,20 @@ KERNELS: Flags = {
     "compile": flag(bool, "Use torch.compile on the transformer blocks. Worth it for long runs only.", "--compile"),
 }
 ATTENTION: Flags = {
+    "tolerance": flag(
+        float | None,
+        "The relative error that an attention call may have, such as 0.03. Each head gets the blocks that it needs.",
+    ),
     **MASK,
     "density": DENSITY,
     "dense_steps": flag(
-        str | None, "How many of the first steps run dense.", "--dense-steps", "--dense_timesteps", metavar=_STEPS
+        str | None,
+        "How many of the first steps are the warm-up, which runs dense or at a quarter of the tolerance.",
+        "--dense-steps",
+        "--dense_timesteps",
+        metavar=_STEPS,
     ),
-    "warmup_density": flag(float | None, "With adaptive attention, run the --dense-steps at this density instead."),
+    "warmup_density": flag(float | None, "With adaptive attention, like --density for the --dense-steps."),
     "dense_last_steps": flag(str | None, "How many of the last steps run dense.", metavar=_STEPS),
     **KERNELS,
 }

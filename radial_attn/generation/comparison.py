@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
 _BESIDE = (".json", "-recall.png")  # the endings of the files that go with the video
 _SHARED = ("compile", "measure")  # the same in all runs, so that their times are comparable
+_DENSE = {"pattern": "radial", "dense_steps": 1.0}
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _compare(
     # Dense runs last, so that a bad setting fails early and the baseline's time includes no kernel compilation.
     with saying_what_is_cut(runner.pipe, named_prompts(prompt, job)):
         runs = [runner.run(name, **vars(own.settings)) for name, own in zip(names, jobs, strict=True)]
-    dense = runner.run("dense", dense_steps=1.0, compile=job.settings.compile)  # exact, whatever the others' backend
+    dense = runner.run("dense", compile=job.settings.compile, **_DENSE)  # exact, whatever the others' backend
     twin = runner.rounded_otherwise(dense) if floor else None
 
     shown = [(run.name + (" (ran dense)" if _why_dense(run.report) else ""), run.frames) for run in runs]
@@ -211,7 +212,7 @@ class _Runner:
         """Run dense again on a different kernel: diffusers' if `dense` used ours, and ours if it used diffusers'."""
         place, config = self.job.placement, self.job.checkpoint.preset.config
         if dense.report.dense_backend != STOCK_BACKEND:  # `reference` runs no dense step itself
-            return self.run("floor", dense_steps=1.0, backend="reference", compile=self.job.settings.compile)
+            return self.run("floor", backend="reference", compile=self.job.settings.compile, **_DENSE)
         ours = choose_backend("auto", Problem(place.device, place.dtype, config["attention_head_dim"])).name
         every_block = {"pattern": "adaptive", "density": 1.0, "dense_steps": 0, "dense_layers": 0}
         return self.run("floor", backend=ours, compile=self.job.settings.compile, **every_block)

@@ -20,6 +20,7 @@ __all__ = ["Attended", "AttentionCall", "FixedSelector", "Mask", "Plan", "Select
 
 vars(base)["FixedSelector"] = FixedSelector  # where stored pickles of a user's own mask name it
 
+RADIAL = "radial"  # the `pattern` that stands for the radial mask of the model's preset
 MASKS: Mapping[str, Mask] = MappingProxyType(
     {name: mask for masks in declared(__name__, "MASKS") for name, mask in masks.items()}
 )
@@ -31,7 +32,7 @@ def find_mask(pattern: object) -> Mask:
         return pattern
     if isinstance(pattern, BlockLayout):
         return FixedMask(pattern)
-    if isinstance(pattern, RadialPattern):
+    if isinstance(pattern, RadialPattern) or (isinstance(pattern, str) and pattern == RADIAL):
         return RadialMask()
     if isinstance(pattern, str) and pattern in MASKS:
         return MASKS[pattern]
@@ -40,6 +41,5 @@ def find_mask(pattern: object) -> Mask:
             f"pattern takes no {type(pattern).__name__}; use BlockLayout.from_dense for fixed blocks, or a Mask that "
             "selects a DeviceLayout in each call"
         )
-    raise InputError(
-        f"unknown pattern {pattern!r}; use {', '.join(map(repr, MASKS))}, a RadialPattern, a BlockLayout or a Mask"
-    )
+    names = ", ".join(map(repr, (RADIAL, *MASKS)))
+    raise InputError(f"unknown pattern {pattern!r}; use {names}, a RadialPattern, a BlockLayout or a Mask")

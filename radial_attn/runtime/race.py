@@ -6,6 +6,7 @@ import torch
 
 from radial_attn.backends.base import Problem
 from radial_attn.backends.stopwatch import can_time_on, least_time
+from radial_attn.masks.adaptive.usual import usual_densities
 from radial_attn.masks.base import Plan
 from radial_attn.runtime.report.record import CallRecord
 from radial_attn.runtime.route import DenseAttention, Route
@@ -46,9 +47,19 @@ def raced(routes: Routes, problem: Problem, host: HostAttention) -> Routes:
         return routes
 
     def time_of(route: Route) -> float:
-        route = replace(route, settings=replace(route.settings, measure=False))
+        route = _for_noise(route)
         # Noise says nothing of what a method would choose on a video, so every head gets the first, sparsest mask.
         record = CallRecord(Plan(torch.zeros(heads, dtype=torch.int64), 0.0), device)
         return least_time(lambda: route.attend(record, x, x, x, None, x.shape[3] ** -0.5, host.attend), device)
 
     return routes.without_slower(host.name, dense, time_of)
+
+
+def _for_noise(route: Route) -> Route:
+    """The route without measuring. On noise a tolerance runs dense, so it gets its usual density as a ceiling."""
+    settings = replace(route.settings, measure=False)
+    if settings.tolerance is None:
+        return replace(route, settings=settings)
+    usual = usual_densities(settings.tolerance, route.grid.video_tokens).mean
+    settings = replace(settings, density=min(usual, settings.density or 1))
+    return replace(route, settings=settings, selector=settings.mask.prepare(route.grid, settings))

@@ -31,7 +31,7 @@ class Routes:
         stock: The host's own dense attention.
         dense: The fastest way to run a dense layer.
         is_quantized: Whether that way is the backend's own 8-bit attention, as `quantize_dense` asks.
-        warmup: The route of a warm-up that has a density of its own, if that is faster than dense.
+        warmup: The route of a warm-up that has a tolerance or a density of its own, if that is faster than dense.
     """
 
     grid: TokenGrid
@@ -55,7 +55,6 @@ class Routes:
         choose: ChooseBackend,
     ) -> "Routes":
         """`is_padded` says whether calls come with a padding mask, and `choose` finds the backend for a problem."""
-        settings = settings.at_size(grid.video_tokens)
         selector, is_auto = mask.prepare(grid, settings), settings.backend == "auto"
         is_causal, gradients = (
             hides_keys(grid.query_tokens, grid.tokens, grid.causal),
@@ -70,7 +69,7 @@ class Routes:
         own = own.needing(Feature.CAUSAL, is_causal).needing(Feature.GRADIENTS, gradients and is_auto)
         backend, stock = choose(settings.backend, own), Route(grid)
         may_run_dense = is_auto and not mask.needs_layer  # dense attention would lack that method's own output
-        if may_run_dense and (reason := backend.why_no_gain(grid.tokens, selector.density, problem.device)):
+        if may_run_dense and (reason := _why_no_gain(selector, backend, grid, problem.device)):
             return cls(grid, problem.device, selector, reason, stock, stock, stock)
         sparse = Route(
             grid, selector, backend.name, True, settings, backend.gpu_kernels, needs_layer=mask.needs_layer,
@@ -79,8 +78,8 @@ class Routes:
 
         # The first steps and layers decide which video comes out, so by default they run in 16 bits.
         warmup = None
-        if settings.warmup_density is not None:
-            warmup = _warmup(sparse, mask, backend if backend.exact else choose("auto", own), problem.device)
+        if (early := settings.in_warmup()) is not None:
+            warmup = _warmup(sparse, early, mask, backend if backend.exact else choose("auto", own), problem.device)
         if selector.observes:
             stock = replace(stock, observer=selector, use_kernels=backend.gpu_kernels)
         dense, wanted = stock, backend if backend.exact or settings.quantize_dense else choose("auto", problem)
@@ -121,10 +120,13 @@ def on_ring(routes: Routes, problem: Problem) -> Routes:
     return replace(routes, stock=dense, dense=dense)
 
 
-def _warmup(sparse: Route, mask: Mask, backend: Backend[Any], device: torch.device) -> Route | None:
-    settings = replace(sparse.settings, density=sparse.settings.warmup_density)
+def _why_no_gain(selector: Selector, backend: Backend[Any], grid: TokenGrid, device: torch.device) -> str | None:
+    return backend.why_no_gain(grid.tokens, selector.density, device) or selector.why_no_gain(device)
+
+
+def _warmup(sparse: Route, settings: Settings, mask: Mask, backend: Backend[Any], device: torch.device) -> Route | None:
     selector, is_named = mask.prepare(sparse.grid, settings), settings.backend == backend.name
-    if selector.density == 1 or (not is_named and backend.why_no_gain(sparse.grid.tokens, selector.density, device)):
+    if selector.density == 1 or (not is_named and _why_no_gain(selector, backend, sparse.grid, device)):
         return None
     return replace(sparse, selector=selector, backend=backend.name, settings=settings)
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from itertools import pairwise
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from radial_attn.backends import choose_backend, why_no_gpu_kernel
 from radial_attn.backends.base import Feature, Problem
-from radial_attn.errors import InputError, whole_number
+from radial_attn.errors import InputError, RadialError, whole_number
 from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
@@ -23,6 +23,7 @@ from radial_attn.layout.varlen import chunk_end
 from radial_attn.masks.radial.budget import BudgetSelector
 from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.masks.radial.mask import RadialMask
+from radial_attn.masks.support import Use
 from radial_attn.ops.attention import check_call
 from radial_attn.runtime.race import HostAttention, raced
 from radial_attn.runtime.report import Report
@@ -36,7 +37,7 @@ from radial_attn.runtime.tally import FinishedCall, Tally
 
 Step = TypeVar("Step")
 _SIZES_KEPT = 4
-_STATE_VERSION = 3
+_STATE_VERSION = 4
 
 
 class Runtime:
@@ -68,29 +69,42 @@ class Runtime:
                 f"Runtime has no setting {min(unknown)!r}; it takes those of apply, except compile and family"
             )
         defaults = CAUTIOUS if preset is None else named_preset(preset).settings
-        self._set_up(preset or "this model", Settings(**settings).filled_from(defaults))
+        self._set_up_from(preset or "this model", Settings(**settings), defaults)
+
+    def _set_up_from(self, model: str, given: Settings, defaults: Mapping[str, Any]) -> None:
+        self._set_up(model, given.or_default_level().filled_from(defaults))
+        if given.leaves_method_open and given.warmup_density is None:
+            self.fallback = given.filled_from(defaults)
 
     def _set_up(self, model: str, settings: Settings, calibration: Calibration | None = None) -> None:
         """`settings` has been filled from a preset. A pickle brings its `calibration`, as the file may be gone."""
         self.model, self.settings = model, settings
+        # If the user named no method, the radial mask's settings. They take over when the default level cannot run.
+        self.fallback: Settings | None = None
         self.mask = settings.mask.loaded(settings) if calibration is None else RadialMask(calibration)
         self.calibration = self.mask.calibration if isinstance(self.mask, RadialMask) else None
         self._routes: dict[Hashable, Routes] = {}
-        self._routes_lock = threading.Lock()
+        self._routes_lock = threading.RLock()
         self._latest: Routes | None = None
-        self._runs = Runs(partial(Tally, model, settings))
+        self._runs = Runs(lambda: Tally(model, self.settings))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the settings and any step that was given, and starts a report of its own."""
         run = self._runs.reported()
         kept = {"model": self.model, "calibration": self.calibration, "total": run.total}
+        kept["fallback"] = self.fallback and vars(self.fallback)
         step = run.step if run.has_given_step else None
         return {"version": _STATE_VERSION, "settings": vars(self.settings), "step": step, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise InputError("this pickle is from a later release; upgrade radial-attn")
-        self._set_up(state["model"], Settings(**state["settings"]), state["calibration"])
+        settings = Settings(**state["settings"])
+        if state["version"] < 4 and settings.density is None:  # with a density, a level ran at that, and still does
+            settings = replace(settings, tolerance=settings.level_tolerance)
+        self._set_up(state["model"], settings, state["calibration"])
+        if fallback := state.get("fallback"):
+            self.fallback = Settings(**fallback)
         if state["step"] is not None:
             self._runs.lend(self._runs.begin(state["step"], state["total"]))
 
@@ -174,6 +188,8 @@ class Runtime:
                 f"[batch, tokens, heads, head_dim], not {grid!r}; over a key cache, give it query_frames"
             )
         gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+        if gradients:
+            self.expect(Use.GRADIENTS)
         routes = self.routes(grid, q.device, q.dtype, q.shape[3], gradients, is_padded=kv_lengths is not None)
         route, record = self.start_call(routes, str(depth), depth)
         dense = partial(torch_attention, kv_lengths, factor)
@@ -187,7 +203,7 @@ class Runtime:
         """What has run in the latest run. A thread that has made runs gets its own latest one."""
         run = self._runs.reported()
         run.count_waiting()
-        report = run.tally.report()
+        report = replace(run.tally.report(), settings=self.settings)  # they change if the radial mask takes over
         if run.step and not run.total and not report.sparse_calls and not report.notes:
             # The number of steps is unknown, so no call could warn that the warm-up would cover them all.
             return replace(report, notes=("no step has run sparse so far; if the run is over, lower dense_steps",))
@@ -259,6 +275,26 @@ class Runtime:
             run.go_to((run.step or 0) + 1, 0)
         run.timestep = timestep
 
+    def expect(self, *uses: Use) -> None:
+        """Change to the radial mask for good, if the user named no method and only that mask supports these uses."""
+        with self._routes_lock:
+            if self.fallback and self.settings.why_unsupported(*uses) and not self.fallback.why_unsupported(*uses):
+                self._fall_back(self.fallback)
+
+    def _fall_back(self, radial: Settings) -> None:
+        """It lasts, so that a model which was trained through the mask is also sampled through it."""
+        self.settings, self.mask, self.fallback, self._routes = radial, radial.mask, None, {}
+
+    def _choose(self, grid: TokenGrid, problem: Problem, is_padded: bool) -> Routes:
+        try:
+            return Routes.choose(grid, problem, is_padded, self.mask, self.settings, choose_backend)
+        except RadialError:  # such as for causal chunks
+            if (radial := self.fallback) is None:
+                raise
+        routes = Routes.choose(grid, problem, is_padded, radial.mask, radial, choose_backend)
+        self._fall_back(radial)
+        return routes
+
     def routes(
         self,
         grid: TokenGrid,
@@ -277,7 +313,7 @@ class Runtime:
         key = grid, grid.columns, problem, is_padded, host
         with self._routes_lock:
             if (routes := self._routes.pop(key, None)) is None:
-                routes = Routes.choose(grid, problem, is_padded, self.mask, self.settings, choose_backend)
+                routes = self._choose(grid, problem, is_padded)
                 is_raced = self.settings.backend == "auto" and not (gradients or self.settings.always_dense)
                 if host is not None and is_raced:
                     routes = raced(routes, problem, host)

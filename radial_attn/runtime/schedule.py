@@ -6,7 +6,7 @@ from radial_attn.runtime.settings import Settings
 
 
 class Stage(Enum):
-    WARM_UP = auto()  # the first `dense_steps`: dense, or sparse at `warmup_density`
+    WARM_UP = auto()  # the first `dense_steps`: dense, or as `Settings.in_warmup` says
     SPARSE = auto()
     DENSE = auto()
 

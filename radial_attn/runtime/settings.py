@@ -9,16 +9,17 @@ from typing import Any
 
 from radial_attn.backends import BACKENDS, check_backend
 from radial_attn.backends.base import Feature
-from radial_attn.errors import InputError, positive_number, share, true_or_false, whole_number
+from radial_attn.errors import InputError, check_tolerance, positive_number, share, true_or_false, whole_number
 from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.masks import find_mask
-from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE, check_quality
+from radial_attn.masks import RADIAL, find_mask
+from radial_attn.masks.adaptive.levels import DEFAULT_QUALITY, LEVELS, WARMUP_SHARE, WARMUP_TOLERANCE, check_quality
 from radial_attn.masks.base import Mask, Selector
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern, check_block_size, check_density, resolve_pattern
 from radial_attn.masks.support import OF_SETTINGS, Use, why_unsupported
 
 _WIDTHS = ("density", "decay_factor", "min_recall")  # each of them sets how many blocks a mask keeps
+_RADIAL_ONLY = ("decay_factor", "min_recall", "calibration", "far_field")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Settings:
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
-        if self.quality is not None:
+        if self.quality is not None or self.tolerance is not None:
             self._take_level()
         checked: dict[str, Any] = {"block_size": check_block_size(self.block_size)}
         for name in ("dense_steps", "dense_last_steps"):
@@ -56,7 +57,7 @@ class Settings:
             checked["decay_factor"] = positive_number("decay_factor", self.decay_factor)
         if self.density is not None:
             checked["density"] = check_density(self.density, self.decay_factor)
-        for name in _WIDTHS if self.pattern is not None else ():
+        for name in (*_WIDTHS, "tolerance") if self.pattern is not None else ():
             if name not in self.mask.takes and getattr(self, name) is not None:
                 raise InputError(f"{name} does not apply to the pattern {self.pattern!r}; leave it out")
         check_backend(self.backend)
@@ -74,20 +75,28 @@ class Settings:
         self.mask.check(self)
 
     def _take_level(self) -> None:
-        """Fill in the pattern and the warm-up that `quality` stands for. `at_size` fills in its densities."""
-        check_quality(self.quality)
-        radial = [name for name in ("decay_factor", "min_recall", "calibration", "far_field") if getattr(self, name)]
-        if radial and self.pattern is None:
+        """Fill in the pattern and the warm-up that a quality or a tolerance stands for."""
+        if self.quality is not None:
+            check_quality(self.quality)
+        if self.tolerance is not None:
+            vars(self)["tolerance"] = check_tolerance(self.tolerance)
+        if self.pattern is None and (radial := self._radial_only):
+            chooser = "quality" if self.tolerance is None else "tolerance"
             raise InputError(
-                f"{radial[0]} belongs to the radial mask, and quality chooses adaptive attention; leave out one of them"
+                f"{radial} belongs to the radial mask, and {chooser} chooses adaptive attention; leave out one of them"
             )
         level = {"pattern": "adaptive", "dense_steps": WARMUP_SHARE}
         vars(self).update({name: value for name, value in level.items() if getattr(self, name) is None})
 
+    @property
+    def _radial_only(self) -> str | None:
+        """The name of the first setting that only the radial mask has, if one is given."""
+        return next((name for name in _RADIAL_ONLY if getattr(self, name)), None)
+
     def _checked_warmup(self) -> dict[str, Any]:
         if self.warmup_density is None:
             return {}
-        if "warmup_density" not in self.mask.takes:
+        if "warmup_density" not in self.mask.takes and not self.leaves_method_open:
             raise InputError("warmup_density does not apply to this pattern; leave it out, or use pattern='adaptive'")
         if self.dense_steps == 0:
             raise InputError("warmup_density is the density of the first dense_steps, which are 0; give it some steps")
@@ -109,37 +118,55 @@ class Settings:
             "calibration": None if self.calibration is None else os.fspath(self.calibration),
         }
 
+    @property
+    def leaves_method_open(self) -> bool:
+        """Whether nothing here names a method or asks for what only a fixed mask has. It holds before `filled_from`."""
+        is_fixed = self._radial_only or self.density is not None or self.block_size != Settings.block_size
+        is_able = self.backend == "auto" or Feature.ADAPTIVE in BACKENDS[self.backend].features
+        return self.pattern is None and not is_fixed and is_able
+
+    def or_default_level(self) -> "Settings":
+        """These settings with the default `quality`, if they leave the method open."""
+        return replace(self, quality=DEFAULT_QUALITY) if self.leaves_method_open else self
+
     def filled_from(self, defaults: Mapping[str, Any]) -> "Settings":
-        """These settings with each None replaced by a preset's. Another radial pattern brings its own decay factor."""
-        defaults = {"dense_last_steps": 0, **defaults}
+        """These settings with each None replaced by a preset's or a level's. With no pattern, that is the radial mask.
+
+        Another radial pattern brings its own decay factor.
+        """
+        if self.pattern == RADIAL:
+            return replace(self, pattern=defaults["pattern"], quality=None).filled_from(defaults)
+        defaults = {"dense_last_steps": 0, **defaults, "tolerance": self.level_tolerance}
         filled: dict[str, Any] = {name: defaults.get(name) for name, value in vars(self).items() if value is None}
         if self.pattern is not None and self.pattern != defaults.get("pattern"):
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor if self.is_radial else None
             filled["density"] = filled.get("density") if self.is_radial else self.mask.default_density
-        if self._follows_level:
-            filled["density"] = None
+        if self.tolerance is not None or self.level_tolerance is not None:
+            filled["density"] = None  # no ceiling
         widths = {name: getattr(self, name) for name in _WIDTHS}
         if any(value is not None for value in widths.values()):  # if one is given, the others get no default
             filled |= widths
         return replace(self, **filled)
 
-    def at_size(self, video_tokens: int) -> "Settings":
-        """These settings with the densities that `quality` gives a video of this length, where none was given."""
-        if self.quality is None or not self._follows_level:
-            return self
-        level = LEVELS[self.quality].at(video_tokens)
-        density, warmup = self.density or level.density, self.warmup_density
-        if warmup is None and self.dense_steps and not self.always_dense:
-            warmup = max(level.warmup_density, density)
-        return replace(self, density=density, warmup_density=warmup)
-
     @property
-    def _follows_level(self) -> bool:
-        return self.quality is not None and {"density", "warmup_density"} <= set(self.mask.takes)
+    def level_tolerance(self) -> float | None:
+        """The tolerance of `quality`, if there is one and the method follows tolerances."""
+        return LEVELS[self.quality].tolerance if self.quality and "tolerance" in self.mask.takes else None
+
+    def in_warmup(self) -> "Settings | None":
+        """The settings in force in the first `dense_steps`, or None if those run dense."""
+        tolerance = self.tolerance
+        if tolerance is None and self.warmup_density is None:  # an old pickle's level may have only a density
+            tolerance = self.level_tolerance
+        is_dense = not tolerance or (self.quality is not None and LEVELS[self.quality].dense_warmup)
+        if not self.dense_steps or self.always_dense or (is_dense and self.warmup_density is None):
+            return None
+        tighter = None if tolerance is None else tolerance * WARMUP_TOLERANCE
+        return replace(self, tolerance=tighter, density=self.warmup_density)
 
     @property
     def mask(self) -> Mask:
-        return find_mask(self.pattern if self.pattern is not None else "wan")
+        return find_mask(self.pattern if self.pattern is not None else RADIAL)
 
     @property
     def is_radial(self) -> bool:
@@ -176,7 +203,7 @@ class Settings:
         return range(first, max(first, total - _whole_steps(self.dense_last_steps, total)))
 
     def warmup_steps(self, total: int) -> range:
-        """The first steps, which run at the warm-up's density, or dense if it has none."""
+        """The first steps, which run as `in_warmup` says."""
         return range(min(_whole_steps(self.dense_steps, total), total - _whole_steps(self.dense_last_steps, total)))
 
     def to_dict(self) -> dict[str, Any]:

@@ -20,8 +20,9 @@ from radial_attn.adapters.diffusers.tokenizer import warn_if_spaces_are_lost
 from radial_attn.errors import InputError
 from radial_attn.families import CAUTIOUS, Family, built_in_family, family_of, named_preset, unsupported
 from radial_attn.layout import BlockLayout
-from radial_attn.masks import Mask, Use
+from radial_attn.masks import RADIAL, Mask, Use
 from radial_attn.masks.radial.rule import RadialPattern
+from radial_attn.masks.support import parallel_uses
 from radial_attn.parallel.job import join_job
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Report, Settings
@@ -111,20 +112,28 @@ def apply(
     Settings left at None take the model's preset. The size of the video is read from each forward. Pipelines that
     share a transformer each have their own settings and report, and may run at once on threads.
 
+    With no method named, `quality="balanced"` runs. The model's radial mask runs in its place if a setting belongs to
+    a fixed mask, if the backend lacks adaptive attention, or from the first forward that needs gradients, causal chunks
+    or ring attention.
+
     Args:
         pipe: A pipeline, or a bare transformer.
-        quality: `"fast"`, `"balanced"` or `"best"`: adaptive attention, with a density and a warm-up that suit the
-            run's length and size. A setting that you also give takes precedence. Without it, the radial mask runs.
-        tolerance: The relative L2 error that a call may have against dense attention.
-        dense_steps: The first steps that stay dense: an int counts them, and a float is a fraction of the run.
+        quality: `"fast"`, `"balanced"` or `"best"`, which stand for a `tolerance` of 0.045, 0.03 and 0.012. The last
+            also keeps the warm-up dense. A setting that you also give takes precedence.
+        tolerance: The relative L2 error that a call may have against dense attention. Each head then runs the cheapest
+            of adaptive attention, the radial mask and dense attention that holds it.
+        dense_steps: The steps of the warm-up: an int counts them, and a float is a fraction of the run. They run dense,
+            or under a tolerance at a quarter of it, and are then a fifth of the run by default. 1.0 is always dense.
         dense_last_steps: The same for the last steps.
         dense_layers: The first layers, which stay dense at every step.
         decay_factor: Scales the width of the band between distant frames. Smaller is sparser.
-        density: In place of `decay_factor`, the largest share of blocks to keep, at whatever size is run. For
-            `"adaptive"` it is the share of the video's blocks, by default 0.15.
-        warmup_density: For `"adaptive"`, the first `dense_steps` run at this density, and not dense.
-        pattern: `"wan"`, `"hunyuan"` or a `RadialPattern`; `"adaptive"`, which chooses blocks by their contents; or
-            your own `BlockLayout`, or a `radial_attn.masks.Mask`.
+        density: With a `quality` or a `tolerance`, a ceiling on the mean share of blocks after the warm-up. For the
+            radial mask, in place of `decay_factor`, the largest share to keep at whatever size is run. For `"adaptive"`
+            with no tolerance, the share of the video's blocks, by default 0.15.
+        warmup_density: For adaptive attention, the same in the warm-up.
+        pattern: `"radial"`, which is the model's published mask; `"wan"`, `"hunyuan"` or a `RadialPattern`;
+            `"adaptive"`, which chooses blocks by their contents; or your own `BlockLayout`, or a
+            `radial_attn.masks.Mask`.
         block_size: 128 or 64.
         backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
             always runs, or raises `BackendError`.
@@ -163,7 +172,7 @@ def apply(
         found = described.preset_for(getattr(first, "config", {}), model_index)
     name = described.name if described else type(first).__name__
     name, defaults = (found.name, found.settings) if found else (name, CAUTIOUS)
-    runtime = PipelineRuntime(name, settings.filled_from(defaults))
+    runtime = PipelineRuntime(name, settings, defaults)
     installer = Installer(runtime, family)
     with PATCHING:
         patches = installer.install(pipe, experts)
@@ -201,13 +210,14 @@ def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle
         patch = serving(model)
         shard_plan_of(patch.family if patch else family_of(model))
         if patch and ring_degree != 1:
-            patch.runtime.settings.check_support(Use.RING)
+            (patch.runtime.fallback or patch.runtime.settings).check_support(Use.RING)
     join_job()
     ring_degree = check_ring_degree(ring_degree, dist.get_world_size(group))
     if not any(map(serving, transformers)):
-        apply(pipe, dense_steps=1.0)
+        apply(pipe, pattern=RADIAL, dense_steps=1.0)
     patches = [patch for patch in map(serving, transformers) if patch]
     for patch in patches:
+        patch.runtime.expect(*parallel_uses(ring_degree))
         patch.shard(group, ring_degree)
     for installer in filter(None, (watcher.installer for watcher in ProgressWatcher.all_of(pipe))):
         installer.sharded, installer.group, installer.ring_degree = True, group, ring_degree

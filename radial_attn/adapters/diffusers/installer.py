@@ -41,6 +41,7 @@ class Installer:
         for patch in patches if self.sharded else ():
             shard_plan_of(patch.family)
         if self.ring_degree > 1:
+            self.runtime.expect(Use.RING)
             self.runtime.settings.check_support(Use.RING)
 
         for patch in patches:  # every refusal lies above, so none leaves a model half patched
@@ -72,7 +73,9 @@ class Installer:
         if family := self.family or built_in_family(model):
             return Patch(model, family, self.runtime, prefix)
         if not self.runtime.mask.needs_frames:
-            return SearchingPatch(model, self.runtime, prefix)
+            patch = SearchingPatch(model, self.runtime, prefix)
+            self.runtime.fallback = None  # the radial mask needs the frames
+            return patch
         hint = ". With quality='balanced' or pattern='adaptive', apply looks for its self-attention by itself"
         raise with_template(model, unsupported(type(model).__name__) + ("" if why_unsearchable(model) else hint))
 

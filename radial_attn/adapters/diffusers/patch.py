@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from radial_attn.adapters.diffusers.bypass import foreign_forward, why_not_intercepted, why_not_reached, why_replaced
 from radial_attn.adapters.diffusers.forward_arguments import arguments_by_name
@@ -27,7 +28,7 @@ from radial_attn.backends import Problem
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
-from radial_attn.masks.support import parallel_uses
+from radial_attn.masks.support import Use, parallel_uses
 from radial_attn.parallel import Shards
 from radial_attn.runtime.route import attention_dtype
 from radial_attn.runtime.routes import Routes, on_ring
@@ -167,12 +168,19 @@ class Patch:
         latents = next((value for value in (*inputs.values(), *args) if isinstance(value, Tensor)), None)
         if latents is None:
             raise InputError(f"the forward of {type(self.transformer).__name__} was given no tensor of latents")
+        if gradients and self.runtime.fallback and self._is_training(args, kwargs):
+            self.runtime.expect(Use.GRADIENTS)
         if loop is None:
             self._follow_timestep(inputs, latents, gradients)
         else:
             loop.start_forward(inputs)
         self._check_parallelism(gradients)
         return self._start_layers(inputs, latents, gradients)
+
+    def _is_training(self, *inputs: Any) -> bool:
+        """Whether a weight, or a tensor anywhere in the inputs, needs a gradient."""
+        leaves = (*tree_leaves(inputs), *self.transformer.parameters())
+        return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
 
     def _follow_timestep(self, inputs: Mapping[str, Any], latents: Tensor, gradients: bool) -> None:
         """Reading the timestep makes the host wait for the GPU, so it is read only if a route depends on it."""
@@ -182,7 +190,7 @@ class Patch:
         if runtime.run.has_given_step:
             return
         # Training draws its timesteps at random, so they are not the steps of a run.
-        is_training = gradients and any(t.requires_grad for t in (latents, *self.transformer.parameters()))
+        is_training = gradients and self._is_training(latents)
         timestep = None if is_training else falling_timestep(self.transformer, inputs)
         runtime.follow_timestep(timestep, pure_noise_of(self.transformer, timestep))
 
@@ -306,7 +314,9 @@ class Patch:
             return
         if context is not None and self.sharding is not None:
             raise InputError("radial_attn.parallelize and enable_parallelism both share out the tokens; use only one")
-        self.runtime.settings.check_support(*parallel_uses(1 if context is None else context.ring_degree))
+        uses = parallel_uses(1 if context is None else context.ring_degree)
+        self.runtime.expect(*uses)
+        self.runtime.settings.check_support(*uses)
         if self.runtime.settings.measure:
             self.runtime.warn(
                 "under sequence parallelism, each rank's error and recall cover its own share of the heads"

@@ -1,9 +1,11 @@
 """`PipelineRuntime`: a `Runtime` with what the patches of one pipeline's transformers share."""
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from radial_attn.errors import InputError
+from radial_attn.families.preset import CAUTIOUS
 from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.runtime.runtime import Runtime
 from radial_attn.runtime.settings import Settings
@@ -17,8 +19,8 @@ class PipelineRuntime(Runtime):
         heads: By layer, the model's number of heads.
     """
 
-    def __init__(self, model: str, settings: Settings) -> None:
-        self._set_up(model, settings)
+    def __init__(self, model: str, given: Settings, defaults: Mapping[str, Any] = CAUTIOUS) -> None:
+        self._set_up_from(model, given, defaults)
 
     def _set_up(self, model: str, settings: Settings, calibration: Calibration | None = None) -> None:
         super()._set_up(model, settings, calibration)

@@ -41,7 +41,7 @@ def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8
     stock = attention + calls * costs.rest(False, False)
     rows = [Estimate("stock", stock, attention, 1.0)]
     for name, given in settings.items():
-        own = given.filled_from(preset.settings).at_size(work.grid.video_tokens)
+        own = given.filled_from(preset.settings)
         mean, density, note = _mean_attention(work, costs, own)
         seconds = calls * (mean + costs.rest(own.compile, fp8))
         rows.append(Estimate(name, seconds, calls * mean, stock / seconds, density, note))

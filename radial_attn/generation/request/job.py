@@ -33,6 +33,7 @@ from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
 from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.masks import RADIAL
 from radial_attn.masks.support import parallel_uses
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Settings
@@ -91,6 +92,8 @@ class Job:
         for name in ("far_field", "min_recall", "calibration", "warmup_density", "quality"):
             if not attention[name]:  # a batch's file names come from this, and must outlast the adding of settings
                 del attention[name]
+        if self.settings.tolerance == self.settings.level_tolerance:  # the level's name says it
+            attention.pop("tolerance", None)
         return {
             "pipeline": self.task.pipeline_class.__name__,
             "arguments": self.arguments,
@@ -105,13 +108,12 @@ class Job:
 
 
 def attention_settings(given: Mapping[str, Any]) -> Settings:
-    """The settings of `apply` among a command's options. `"radial"` is the preset's mask, and `"dense"` has none."""
+    """The settings of `apply` among a command's options. The pattern `"dense"` keeps every step dense."""
     if unknown := given.keys() - {setting.name for setting in fields(Settings)}:
         raise InputError(f"there is no option {min(unknown)!r}; the options are the command's flags, with underscores")
-    pattern = given.get("pattern")
-    if isinstance(pattern, str) and pattern in ("radial", "dense"):
-        warmup = Settings(quality=given.get("quality"), dense_steps=given.get("dense_steps")).dense_steps
-        given = {**given, "pattern": None, "quality": None, "dense_steps": 1.0 if pattern == "dense" else warmup}
+    if isinstance(pattern := given.get("pattern"), str) and pattern == "dense":
+        Settings(quality=given.get("quality"), tolerance=given.get("tolerance"))  # bad values are still refused
+        given = {**given, "pattern": RADIAL, "quality": None, "tolerance": None, "dense_steps": 1.0}
     return Settings(**given)
 
 
@@ -121,11 +123,15 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     placement = choose_placement(options.device, options.dtype, options.offload, ranks)
     checkpoint = with_given_experts(open_model(options.model), options)
     loras = given_loras(options, checkpoint)
-    checkpoint = _with_lora_defaults(checkpoint, loras)
+    if record := _lora_record(checkpoint, loras):
+        checkpoint = replace(checkpoint, preset=record.over(checkpoint.preset))
     preset = checkpoint.preset
+    ring_degree = check_ring_degree(options.ring_degree, ranks.count)
+    needs_radial = ring_degree > 1 or (record is not None and record.attention is not None)
+    if settings.warmup_density is not None or not needs_radial:
+        settings = settings.or_default_level()
     block_size = {**preset.settings, **options.settings}.get("block_size", settings.block_size)
     settings = replace(settings.filled_from(preset.settings), block_size=block_size)
-    ring_degree = check_ring_degree(options.ring_degree, ranks.count)
     if ranks.count > 1:
         settings.check_support(*parallel_uses(ring_degree))
         shard_plan_of(checkpoint.family)
@@ -203,7 +209,7 @@ def _read_clip(options: Options, frames: int, preset: Preset) -> tuple[list[Imag
     return [fromarray(frame) for frame in clip[:usable]], fps
 
 
-def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint:
+def _lora_record(checkpoint: Checkpoint, loras: list[Lora]) -> LoraRecord | None:
     """A LoRA from `finetune` brings the size and the mask that it was trained with."""
     records = []
     for lora in loras:
@@ -214,10 +220,10 @@ def _with_lora_defaults(checkpoint: Checkpoint, loras: list[Lora]) -> Checkpoint
             raise InputError(f"the LoRA {str(lora.file)!r} was trained for the other expert; {fix}")
         records.append(replace(record, expert=None))
     if not records:
-        return checkpoint
+        return None
     if any(record != records[0] for record in records):
         warnings.warn("the LoRAs were trained with different settings; those of the first are used", stacklevel=2)
-    return replace(checkpoint, preset=records[0].over(checkpoint.preset))
+    return records[0]
 
 
 def _check_loras(loras: list[Lora], checkpoint: Checkpoint, savings: Savings) -> None:

@@ -40,7 +40,7 @@ class PixelWatch(Mask):
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> Selector:
         selector = AdaptiveMask().prepare(grid, settings)
-        if settings.density != self.settings.at_size(grid.video_tokens).density:  # the warm-up
+        if (settings.tolerance, settings.density) != (self.settings.tolerance, self.settings.density):  # the warm-up
             return selector
         frame, row, column = token_of(self.pixel, self.preset, grid)
         token = frame * grid.tokens_per_frame + row * (self.preset.width // self.preset.size_step) + column

@@ -1,32 +1,25 @@
 """The levels of the setting `quality`. docs/quality.md has the error of each."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
+from typing import NamedTuple
 
 from radial_attn.errors import InputError
 
+DEFAULT_QUALITY = "balanced"
 WARMUP_SHARE = 0.2  # of the steps, rounded up, so that a run of four gets one
-# A shorter video has more error at the same density, so its density is multiplied by sqrt(_FULL_TOKENS / tokens).
-_FULL_TOKENS = 65_536
+WARMUP_TOLERANCE = 0.25  # times the tolerance of the later steps
 
 
-@dataclass(frozen=True)
-class Level:
-    """The densities of adaptive attention after the warm-up and in it. A density of 1 is dense attention."""
+class Level(NamedTuple):
+    """The tolerance after the warm-up, and whether the warm-up is dense."""
 
-    density: float
-    warmup_density: float
-
-    def at(self, video_tokens: int) -> "Level":
-        """The densities for a video of this length."""
-        factor = math.sqrt(max(1, _FULL_TOKENS / video_tokens))
-        return Level(*(min(1.0, round(share * factor, 3)) for share in (self.density, self.warmup_density)))
+    tolerance: float
+    dense_warmup: bool = False
 
 
 LEVELS: Mapping[str, Level] = MappingProxyType(
-    {"fast": Level(0.1, 0.3), "balanced": Level(0.15, 0.5), "best": Level(0.3, 1.0)}
+    {"fast": Level(0.045), "balanced": Level(0.03), "best": Level(0.012, dense_warmup=True)}
 )
 
 

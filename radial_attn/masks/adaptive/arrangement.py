@@ -13,7 +13,7 @@ from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import SUMMARY_TILE, Reordering, Summaries, Tiles, clamp_lengths, pad_head_dim
 from radial_attn.masks.adaptive import plain
-from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, SLOPE_PIECES
+from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, SLOPE_PIECES, Counts
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 
 _MEMORY_SHARE = 0.48  # the scratch memory allowed, as a share of the size of Q, K and V together
@@ -91,15 +91,25 @@ def arrange(
 def _by_torch(
     item: int, q: Tensor, k: Tensor, v: Tensor, length: Tensor | None, rule: AdaptiveRule, scale: float
 ) -> Iterator[Arrangement]:
-    on_host = rule.counts(q.shape[1], k.shape[1], k.shape[1] if length is None else int(length))
-    counts, group = q.new_tensor(on_host, dtype=torch.int32), q.shape[2] // k.shape[2]
-    for head in range(q.shape[2]):
-        own = q[item, :, head], k[item, :, head // group], v[item, :, head // group]
-        q_order, k_order, summaries = plain.arrange_head(*own, on_host, rule, scale)
-        queries, keys, values = (x[None, :, None] for x in (own[0], own[1][k_order], own[2][k_order]))
-        yield Arrangement(
-            item, slice(head, head + 1), queries, keys, values, q_order[None], k_order[None], counts, summaries
-        )
+    counts = rule.counts(q.shape[1], k.shape[1], k.shape[1] if length is None else int(length))
+    for index in range(q.shape[2]):
+        own = head_of(q, k, v, item, index)
+        head = plain.order_head(*own, counts, rule, scale)
+        yield of_plain_head(item, index, own, head, counts, head.summaries(head.most_important(counts)))
+
+
+def head_of(q: Tensor, k: Tensor, v: Tensor, item: int, head: int) -> tuple[Tensor, Tensor, Tensor]:
+    """One query head's Q, K and V, as `[tokens, dim]`."""
+    kv_head = head // (q.shape[2] // k.shape[2])
+    return q[item, :, head], k[item, :, kv_head], v[item, :, kv_head]
+
+
+def of_plain_head(
+    item: int, index: int, own: tuple[Tensor, Tensor, Tensor], head: plain.Head, counts: Counts, summaries: Summaries
+) -> Arrangement:
+    q, k, v = (x[None, :, None] for x in (own[0], own[1][head.k_order], own[2][head.k_order]))
+    orders, on_device = (head.q_order[None], head.k_order[None]), q.new_tensor(counts, dtype=torch.int32)
+    return Arrangement(item, slice(index, index + 1), q, k, v, *orders, on_device, summaries)
 
 
 def _by_kernels(

@@ -13,16 +13,19 @@ from radial_attn.grid import TokenGrid
 from radial_attn.masks.adaptive.attention import adaptive_attention, attend_adaptively
 from radial_attn.masks.adaptive.kernels.method import BLOCK, RUN
 from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
+from radial_attn.masks.adaptive.tolerance.options import sorted_levels
 from radial_attn.masks.base import Attended, AttentionCall, Mask, MaskSettings, Selector
+from radial_attn.masks.checks import HeadChecks
 from radial_attn.masks.support import Support, Use
 
 # The seconds that an H200 takes to find the blocks: for each token of each head, and at the least.
 _CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
+_CHECKING = 0.8e-9  # what a tolerance adds for each token of each head
 
 
 @dataclass(frozen=True)
 class AdaptiveMask(Mask):
-    takes = ("density", "warmup_density")
+    takes = ("tolerance", "density", "warmup_density")
     default_density = DEFAULT_DENSITY
     # It regroups tokens from the whole sequence, so it needs all of a head's keys at once and hides none of them.
     supports = frozenset({Use.KEY_CACHE, Use.ULYSSES})
@@ -43,7 +46,7 @@ class AdaptiveMask(Mask):
         check_backend(settings.backend, Feature.ADAPTIVE)
 
     def prepare(self, grid: TokenGrid, settings: MaskSettings) -> "AdaptiveSelector":
-        rule = AdaptiveRule(settings.density or DEFAULT_DENSITY, grid.video_start, grid.tokens - grid.video_end)
+        rule = AdaptiveRule.of(settings.density, settings.tolerance).on_grid(grid)
         if rule.leading + rule.trailing > grid.query_tokens:
             raise InputError(
                 f"adaptive attention needs as many queries as the {rule.leading + rule.trailing} tokens of text, and "
@@ -60,20 +63,30 @@ class AdaptiveMask(Mask):
 
 class AdaptiveSelector(Selector):
     def __init__(self, rule: AdaptiveRule, grid: TokenGrid) -> None:
-        super().__init__(BLOCK, rule.share_kept(grid.query_tokens, grid.tokens))
-        self.rule = rule
+        self.rule, self.sizes = rule, (grid.query_tokens, grid.tokens)
+        lowest = rule if rule.tolerance is None or rule.is_dense(*self.sizes) else sorted_levels(rule)[0][0]
+        super().__init__(BLOCK, lowest.share_kept(*self.sizes))
 
     def needs(self, settings: MaskSettings) -> set[Feature]:
         return {Feature.ADAPTIVE}
 
+    def why_no_gain(self, device: torch.device) -> str | None:
+        return self.rule.why_no_gain(*self.sizes, device)
+
     def attend(self, call: AttentionCall) -> Attended:
         inputs = call.q, call.k, call.v, call.kv_lengths, self.rule, call.scale, call.backend
-        out, recall = attend_adaptively(*inputs, call.sample is not None)
-        return Attended(out, recall=None if call.sample is None else recall)
+        reports = self.rule.tolerance is not None
+        out, recall, fields = attend_adaptively(*inputs, call.sample is not None, reports, call.peers)
+        checks = HeadChecks(*fields.unbind(2)) if reports else None
+        density = None if checks is None else checks.density.mean()
+        return Attended(out, density, None if call.sample is None else recall, checks)
 
     def estimated_seconds(self, dense_seconds: float, head_tokens: int) -> float:
-        """Every query also attends to one summary for each `RUN` keys."""
-        return dense_seconds * (self.density + 1 / RUN) + max(_LEAST_CHOOSING, _CHOOSING * head_tokens)
+        """Every query also attends to one summary for each `RUN` keys. A tolerance counts as its ceiling."""
+        choosing = _CHOOSING + (0 if self.rule.tolerance is None else _CHECKING)
+        return dense_seconds * (self.rule.share_kept(*self.sizes) + 1 / RUN) + max(
+            _LEAST_CHOOSING, choosing * head_tokens
+        )
 
 
 MASKS = {"adaptive": AdaptiveMask()}

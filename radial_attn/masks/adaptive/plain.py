@@ -22,24 +22,55 @@ class _Moments(NamedTuple):
     covariance: Tensor
 
 
-def arrange_head(
-    q: Tensor, k: Tensor, v: Tensor, counts: Counts, rule: AdaptiveRule, scale: float
-) -> tuple[Tensor, Tensor, Summaries]:
-    """From `[tokens, dim]`: the order of the queries, that of the keys, and the summaries."""
+class Head(NamedTuple):
+    """One head in one order of its tokens, before any block is chosen.
+
+    Attributes:
+        key: The summaries' keys, `[slots, dim]`, and likewise `value`.
+        log_weights: Those of the summaries that stand for keys, `[runs]`.
+        importance: Of each sorted key block to each sorted query block. Tokens in their own order have none.
+    """
+
+    q_order: Tensor
+    k_order: Tensor
+    key: Tensor
+    value: Tensor
+    log_weights: Tensor
+    importance: Tensor | None = None
+    slope: Slope | None = None
+
+    def summaries(self, kept: Tensor, log_gain: float = 0.0) -> Summaries:
+        """Those of the blocks that `kept`, which is boolean `[sorted query blocks, sorted key blocks]`, skips."""
+        log_weights = self.key.new_full((ceil_div(len(self.q_order), BLOCK), len(self.key)), -math.inf)
+        skipped = ~kept.repeat_interleave(BLOCK // RUN, 1)
+        if skipped.numel():
+            log_weights[: len(kept), : skipped.shape[1]] = (self.log_weights + log_gain).where(skipped, -math.inf)
+        return Summaries(self.key[None, :, None], self.value[None, :, None], log_weights[None, None], BLOCK, self.slope)
+
+    def most_important(self, counts: Counts) -> Tensor:
+        """The `kept` in which each row has `counts.kept` blocks."""
+        kept = self.key.new_zeros((counts.q_blocks, counts.k_blocks), dtype=torch.bool)
+        return kept if self.importance is None else kept.scatter_(1, self.importance.topk(counts.kept).indices, True)
+
+
+def order_head(
+    q: Tensor, k: Tensor, v: Tensor, counts: Counts, rule: AdaptiveRule, scale: float, sorts: bool = True
+) -> Head:
+    """From `[tokens, dim]`. Without `sorts`, the video's tokens stay in their own order, and there is no slope."""
     wide, leading = torch.promote_types(q.dtype, torch.float32), rule.leading
     key, value = k.new_zeros((2, rule.summary_slots(len(k)), k.shape[1]), dtype=wide)
-    log_weights = key.new_full((ceil_div(len(q), BLOCK), len(key)), -math.inf)
     q_order, k_order = (torch.arange(len(x), device=x.device) for x in (q, k))
-    summaries = Summaries(key[None, :, None], value[None, :, None], log_weights[None, None], BLOCK)
     if not counts.q_blocks or not counts.k_blocks:
-        return q_order, k_order, summaries
+        return Head(q_order, k_order, key, value, key.new_zeros(0))
 
     queries = q[leading : leading + counts.q_blocks * BLOCK].to(wide)
     keys, values = (x[leading : leading + counts.k_blocks * BLOCK].to(wide) for x in (k, v))
-    q_moments, k_moments = _moments(queries), _moments(keys)
-    for_queries, for_keys = _projections(q_moments.covariance, k_moments.covariance)
-    q_tree = _tree_order(_features(queries, q_moments, for_queries), PART)
-    k_tree = _tree_order(_features(keys, k_moments, for_keys), RUN)
+    q_moments, q_tree, k_tree = _moments(queries), q_order[: len(queries)].clone(), k_order[: len(keys)].clone()
+    if sorts:
+        k_moments = _moments(keys)
+        for_queries, for_keys = _projections(q_moments.covariance, k_moments.covariance)
+        q_tree = _tree_order(_features(queries, q_moments, for_queries), PART)
+        k_tree = _tree_order(_features(keys, k_moments, for_keys), RUN)
     for order, tree in ((q_order, q_tree), (k_order, k_tree)):
         order[: len(tree) + leading] = torch.cat([tree + leading, order[:leading]])
 
@@ -48,26 +79,24 @@ def arrange_head(
     weights = (keys @ q_moments.mean * scale).softmax(1)
     key[:runs], value[:runs] = ((weights[..., None] * x).sum(1) for x in (keys, values))
     k_variance = keys.var(1, correction=0)
-    deviation, log_spread = (
-        scale * (k_variance @ q_variance).sqrt(),
-        (values.var(1, correction=0).sum(1) + _TINY).log() / 2,
-    )
+    deviation = scale * (k_variance @ q_variance).sqrt()
     lift = (method.LIFT * deviation).nan_to_num().clamp(max=method.LIFT_LIMIT)
-    own_weights = (torch.special.entr(weights).sum(1) + lift) / math.log(2)
+    head = Head(q_order, k_order, key, value, (torch.special.entr(weights).sum(1) + lift) / math.log(2))
+    if not sorts:
+        return head
 
+    log_spread = (values.var(1, correction=0).sum(1) + _TINY).log() / 2
     reach = method.REACH * scale * (k_variance @ (q_variance + q_moments.mean.square())).sqrt()
     parts = queries[q_tree].nan_to_num(0, 0, 0).unflatten(0, (-1, PART)).mean(1)
     importance = (parts @ keys.mean(1).T * scale + reach).log_softmax(1)
     importance += log_spread
     importance = importance.view(counts.q_blocks, BLOCK // PART, counts.k_blocks, BLOCK // RUN).amax((1, 3))
-    kept = torch.zeros_like(importance, dtype=torch.bool).scatter_(1, importance.topk(counts.kept).indices, True)
-    log_weights[: counts.q_blocks, :runs] = own_weights.where(~kept.repeat_interleave(BLOCK // RUN, 1), -math.inf)
 
     shares = weights / (1 + deviation[:, None].square() / method.SLOPE_VARIANCE) * scale
     slope = _slope(
         (keys - key[:runs, None]) * shares[..., None], values - value[:runs, None], log_spread, q_moments.mean
     )
-    return q_order, k_order, summaries._replace(slope=slope)
+    return head._replace(importance=importance, slope=slope)
 
 
 def _slope(keys: Tensor, values: Tensor, log_spread: Tensor, q_mean: Tensor) -> Slope:

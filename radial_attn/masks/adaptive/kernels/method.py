@@ -34,6 +34,14 @@ SLOPE_PIECES = 16  # programs for each head. Their sums are added in a fixed ord
 SLOPE_VARIANCE = 8.0  # a run whose scores have this variance is far from linear, and has half the weight in the fit
 LOG_NO_SPREAD = -45.0  # a run's values count as constant if log2 of their standard deviation is below this
 
+# Under a tolerance, each head is tried on a few queries, the probes.
+PROBES = 256
+PROBE_TILE = 64  # probes that share one sketch
+SKETCH = 16  # the kernels compare outputs in this many random directions
+LEVELS = 16  # densities that a head can take in each of its two orders. The last is dense.
+# What a head may add to the log-weights of its summaries, in base 2.
+LOG_GAINS = (*(step / 8 for step in range(-8, 17)), 2.25, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0)
+
 
 class Counts(NamedTuple):
     """The sizes that depend on an item's padding. On the device they are an int32 tensor, in this order.

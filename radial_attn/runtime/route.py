@@ -13,15 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.errors import InputError
-from radial_attn.grid import TokenGrid
+from radial_attn.grid import TokenGrid, hides_keys
 from radial_attn.masks.base import AttentionCall, Selector
 from radial_attn.ops.attention import needs_gradients
 from radial_attn.ops.dense_sample import DenseSample
+from radial_attn.parallel.peers import Peers
+from radial_attn.runtime.report.attention_clock import runs_eagerly
 from radial_attn.runtime.report.record import CallRecord, Measurement
 from radial_attn.runtime.settings import Settings
 
 DenseAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 STOCK_BACKEND = "stock"  # in a report, the host's own attention
+_CAUSAL = "the error is not measured in causal chunks; compare the output with that of a run with dense_steps=1.0"
 
 
 class LayerInput(NamedTuple):
@@ -67,6 +70,7 @@ class Route:
         scale: float,
         dense: DenseAttention,
         layer: LayerInput | None = None,
+        peers: Peers | None = None,
     ) -> Tensor:
         """Tensors are `[batch, tokens, heads, head_dim]`. They may lack the end of the text, as Mochi's do."""
         if self.why_no_gradients is not None and needs_gradients(q, k, v):
@@ -78,13 +82,13 @@ class Route:
                 "use it through radial_attn.apply, or pass module and hidden_states to Runtime.attention"
             )
         how = self.grid, self.settings, self.backend, self.use_kernels, record.plan_on_device
-        call = AttentionCall(q, k, v, kv_lengths, scale, *how, None, module, hidden_states)
+        call = AttentionCall(q, k, v, kv_lengths, scale, *how, None, module, hidden_states, peers)
         return record.time(lambda: self._attend(record, call, dense), q.device)
 
     def _attend(self, record: CallRecord, call: AttentionCall, dense: DenseAttention) -> Tensor:
         if self.observer is not None:
             record.add(Measurement(recall=self.observer.observe(call)))
-        q, k, v, kv_lengths, scale = call[:5]
+        q, k, v, kv_lengths = call[:4]
         if self.selector is None:
             return dense(q, k, v)
         grid, tokens, sample = self.grid, k.shape[1], None
@@ -92,12 +96,25 @@ class Route:
             q, k, v = (F.pad(t, (0, 0, 0, 0, 0, grid.tokens - tokens)) for t in (q, k, v))
             if kv_lengths is None:
                 kv_lengths = torch.full(q.shape[:1], tokens, dtype=torch.int32, device=q.device)
-        if self.settings.measure:
-            sample = DenseSample.of(q, k, v, (grid.video_start, grid.video_end), kv_lengths, scale, self.use_kernels)
-        call = AttentionCall(q, k, v, kv_lengths, *call[4:10], sample, call.module, call.hidden_states)
-        out, density, recall, _ = self.selector.attend(call)
-        record.add(Measurement(density, recall, None if sample is None else sample.error(out)))
+        call = AttentionCall(q, k, v, kv_lengths, *call[4:])
+        if self.settings.measure and q.shape[2]:  # under Ulysses, a rank may have no head
+            sample = self._sample(call)
+            call = AttentionCall(*call[:10], sample, *call[11:])
+        out, density, recall, checks = self.selector.attend(call)
+        if sample is None and checks is None and runs_eagerly(q.device) and record.is_sampled:
+            if hides_keys(grid.query_tokens, grid.tokens, grid.causal):
+                record.why_unmeasured = _CAUSAL
+            else:
+                sample = self._sample(call)
+        record.dtype = q.dtype
+        record.add(Measurement(density, recall, None if sample is None else sample.error(out), checks))
         return out if tokens == grid.tokens else out[:, :tokens]
+
+    def _sample(self, call: AttentionCall) -> DenseSample:
+        """Dense attention on some of the video's queries. Over a key cache, only the last tokens have queries."""
+        cached = self.grid.tokens - self.grid.query_tokens
+        video = max(0, self.grid.video_start - cached), self.grid.video_end - cached
+        return DenseSample.of(call.q, call.k, call.v, video, call.kv_lengths, call.scale, self.use_kernels)
 
 
 def attention_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

@@ -65,7 +65,10 @@ class Run:
     def end(self) -> None:
         """Forget the step. Later calls belong to another run."""
         self.count_waiting()
+        had_ended = self.has_ended
         self.step, self.timestep, self.is_driven, self.has_ended = None, None, False, True
+        if not had_ended:
+            self.tally.conclude()
 
 
 class Runs:

@@ -334,7 +334,9 @@ class Runtime:
         route = routes.of_call(Stage.DENSE if routes.no_gain else self._stage(routes, run), depth, prefers_stock)
         if route.selector is None or not route.is_sparse:
             return route, CallRecord()
-        return route, CallRecord(route.selector.plan(layer, run.step if run.total else None, run.total), routes.device)
+        plan = route.selector.plan(layer, run.step if run.total else None, run.total)
+        is_sampled = route is routes.sparse and run.tally.sampler.picks(layer, routes.grid.tokens)
+        return route, CallRecord(plan, routes.device, is_sampled)
 
     def finish_calls(self, routes: Routes, calls: Sequence[FinishedCall], bypassed_flops: Sequence[int] = ()) -> None:
         """Count the calls of one forward. If they measured recall, the host waits for it once."""

@@ -95,7 +95,7 @@ def test_measuring_changes_nothing_and_is_off_by_default():
         want = forward(model, text=(3, 20))
     with radial_attn.apply(model, measure=True, **ADAPTIVE) as measured:
         assert torch.equal(forward(model, text=(3, 20)), want)
-    assert plain.report().error is None and len(measured.report().error.layers) == 2
+    assert plain.report().recall is None and len(measured.report().recall.layers) == 2
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ NO_ROUTE = Route(TokenGrid(1, 1))  # for a call whose size does not matter, or i
 UNTOUCHED = Redirection(NO_ROUTE, intercepts=False)
 # From a call's queries, its keys and whether it has a mask, its own redirection, or None if it is not the video's.
 Finder = Callable[[Tensor, Tensor, bool], Redirection | None]
+_RING = "the error is not measured under ring attention; set ring_degree to 1 for one run to get it"
 _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 
 
@@ -163,6 +164,7 @@ class Redirect(TorchFunctionMode):
         q, k, v = (t.transpose(1, 2).to(attention_dtype(t.dtype, t.device)) for t in (query, key, value))
         if redirection.ring_degree > 1:
             assert shards is not None and route.selector is not None and route.selector.layout is not None
+            self.call.record.why_unmeasured = _RING
             ring = route.selector.layout, shards, redirection.ring_degree, kv_lengths, factor, route.backend
             return self.call.record.time(lambda: ring_attention(q, k, v, *ring), q.device).transpose(1, 2)
         return (attend(q, k, v) if shards is None else shards.attend(attend, q, k, v)).transpose(1, 2)

@@ -28,15 +28,18 @@ class Span(NamedTuple):
 
 def timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, tuple[Span, ...]]:
     """The call's result and its span. There is none inside a compiled graph or a CUDA graph, which hold no clock."""
-    if torch.compiler.is_dynamo_compiling() or not _has_clock(device):
+    if not runs_eagerly(device) or device.type not in ("cpu", "cuda"):
         return call(), ()
     start = _now(device)
     out = call()
     return out, (Span(device, start, _now(device)),)
 
 
-def _has_clock(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_current_stream_capturing())
+def runs_eagerly(device: torch.device) -> bool:
+    """Whether work that is queued now runs once, rather than going into a compiled graph or a CUDA graph."""
+    if torch.compiler.is_dynamo_compiling() or device.type == "meta":
+        return False
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
 
 def _now(device: torch.device) -> Any:

@@ -55,11 +55,16 @@ class RecallMap:
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write the heat map of recall as a PNG, with that of density if the heads differ in it."""
         from radial_attn.plotting.figures import save_picture
-        from radial_attn.plotting.recall_plot import draw_recall
+        from radial_attn.plotting.head_maps import draw_recall
 
-        if Path(path).suffix.lower() != ".png":
-            raise InputError(f"cannot write {os.fspath(path)!r}: the map is a PNG, so end the name with .png")
-        save_picture(draw_recall(self.layers, self.mean, self.density, f"Recall is {self.summary()}"), Path(path))
+        file = png_path(path)
+        save_picture(draw_recall(self.layers, self.mean, self.density, f"Recall is {self.summary()}"), file)
+
+
+def png_path(path: str | os.PathLike[str]) -> Path:
+    if Path(path).suffix.lower() != ".png":
+        raise InputError(f"cannot write {os.fspath(path)!r}: the map is a PNG, so end the name with .png")
+    return Path(path)
 
 
 class _Heads(NamedTuple):

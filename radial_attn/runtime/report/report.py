@@ -4,8 +4,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from radial_attn.grid import TokenGrid
+from radial_attn.layout.block_layout import BlockLayout
+from radial_attn.runtime.report.choices import Choices
 from radial_attn.runtime.report.layer_errors import LayerErrors
 from radial_attn.runtime.report.recall_map import RecallMap
+from radial_attn.runtime.report.tolerance_check import ToleranceCheck
+from radial_attn.runtime.report.verdict import judge
 from radial_attn.runtime.settings import Settings
 
 REPORT_VERSION = 1
@@ -29,14 +33,18 @@ class Report:
         saved_flops: The part of that which was skipped.
         notes: Why attention ran dense where sparse might be expected, and other warnings.
         recall: What `measure` or `min_recall` found in the sparse calls.
-        error: What `measure` found of their error against dense attention.
+        error: Their error against dense attention. It covers every sparse call under a tolerance or `measure`, and
+            a few of them otherwise.
         attention_seconds: The time that all the calls took. None if any was compiled, or left to another tool.
         run_seconds: With that, the time from the start of the first call to the end of the last.
+        check: Under a tolerance, the calls' errors as multiples of it, and how often the ceiling on the density bound.
+        choices: Under a tolerance, what each layer and head ran.
+        why_unmeasured: If sparse calls ran and `error` is None, the reason and the way to get it.
 
     Example:
         >>> import radial_attn
-        >>> print(radial_attn.Runtime("wan2.1-14b").report())
-        Radial attention on wan2.1-14b: nothing has run
+        >>> print(radial_attn.Runtime("wan2.1-14b", quality="fast").report())
+        Adaptive attention on wan2.1-14b: nothing has run
     """
 
     model: str
@@ -57,6 +65,35 @@ class Report:
     error: LayerErrors | None = None
     attention_seconds: float | None = field(default=None, compare=False)
     run_seconds: float | None = field(default=None, compare=False)
+    check: ToleranceCheck | None = None
+    choices: Choices | None = None
+    why_unmeasured: str | None = None
+
+    @property
+    def method(self) -> str:
+        """`"adaptive"`, `"radial"`, `"dense"`, `"layout"` for a `BlockLayout`, or the name or class of another mask."""
+        pattern = self.settings.pattern
+        if self.settings.always_dense:
+            return "dense"
+        if self.settings.is_radial:
+            return "radial"
+        if isinstance(pattern, BlockLayout):
+            return "layout"
+        return pattern if isinstance(pattern, str) else type(pattern).__name__
+
+    @property
+    def verdict(self) -> str:
+        """A sentence on what the error means and what to do about it. It starts with the `outcome`."""
+        return str(judge(self))
+
+    @property
+    def outcome(self) -> str:
+        """The verdict in one word.
+
+        A tolerance was `"held"` or `"missed"`. The error of another method was `"measured"`. It is `"dense"` if all or
+        nearly all of the work was done, and `"unmeasured"` if the error is not known.
+        """
+        return judge(self).outcome
 
     @property
     def calls(self) -> int:
@@ -75,17 +112,19 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report in the types that JSON has, with a `version`."""
-        parts = {
-            name: asdict(part) for name in ("grid", "recall", "error") if (part := getattr(self, name)) is not None
-        }
-        parts |= {"settings": self.settings.to_dict()}
+        parts = {name: getattr(self, name) for name in ("grid", "recall", "error", "check", "choices")}
         return {
             "version": REPORT_VERSION,
             **vars(self),
-            **parts,
+            **{name: None if part is None else asdict(part) for name, part in parts.items()},
+            "settings": self.settings.to_dict(),
             "notes": list(self.notes),
             "saved_share": self.saved_share,
             "attention_share": self.attention_share,
+            "why_unmeasured": self.why_unmeasured,
+            "method": self.method,
+            "outcome": self.outcome,
+            "verdict": self.verdict,
         }
 
     def __str__(self) -> str:
@@ -108,11 +147,25 @@ class Report:
         if self.attention_share is not None:
             seconds = f"{self.attention_seconds:.1f} s of {self.run_seconds:.1f} s"
             rows.append(("time", f"{seconds} in self-attention ({self.attention_share:.0%})"))
+        if self.choices is not None:
+            rows.append(("heads", self.choices.summary()))
         if self.error is not None:
-            rows += [("error", self.error.summary()), *(("", line) for line in str(self.error).splitlines())]
+            is_partial = (self.error.calls or self.sparse_calls) < self.sparse_calls
+            part = f"; measured in {self.error.calls:,} of the calls" if is_partial else ""
+            rows.append(("error", self.error.summary() + part))
+            rows += [("", line) for line in str(self.error).splitlines() if self.settings.measure]
         if self.recall is not None:
             rows.append(("recall", self.recall.summary()))
             rows += [("", line) for line in str(self.recall).splitlines() if self.settings.measure]
+        if self.calls:
+            rows.append(("verdict", self.verdict))
         rows += [("note", note) for note in self.notes]
+        return "\n".join([self._heading(), *(f"  {name:<9}{text}" for name, text in rows)])
+
+    def _heading(self) -> str:
+        is_ours = self.method in ("adaptive", "radial", "dense")
+        method = f"{self.method.capitalize()} attention" if is_ours else f"Sparse attention ({self.method})"
         summary = f"{self.sparse_calls:,} of {self.calls:,} calls ran sparse" if self.calls else "nothing has run"
-        return "\n".join([f"Radial attention on {self.model}: {summary}", *(f"  {k:<9}{v}" for k, v in rows)])
+        if self.sparse_calls and self.outcome == "dense":
+            summary = f"{self.sparse_calls:,} of {self.calls:,} calls could run sparse, and kept nearly every block"
+        return f"{method} on {self.model}: {summary}"

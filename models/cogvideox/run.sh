@@ -3,6 +3,5 @@
 exec radial-attn generate \
   --model THUDM/CogVideoX-5b \
   --prompt "A fox trots through fresh snow at sunrise" \
-  --quality balanced \
   --output cogvideox.mp4 \
   "$@"

@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model hunyuanvideo-community/HunyuanVideo \
   --prompt "A fox trots through fresh snow at sunrise" \
   --offload model \
-  --quality balanced \
   --output hunyuan.mp4 \
   "$@"

@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v \
   --prompt "A fox trots through fresh snow at sunrise" \
   --offload model \
-  --quality balanced \
   --output hunyuan1.5.mp4 \
   "$@"

@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers \
   --prompt "A fox trots through fresh snow at sunrise" \
   --offload model \
-  --quality balanced \
   --output kandinsky5.mp4 \
   "$@"

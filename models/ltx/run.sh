@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model Lightricks/LTX-Video \
   --prompt "A fox trots through fresh snow at sunrise" \
   --height 704 --width 1216 \
-  --quality balanced \
   --output ltx.mp4 \
   "$@"

@@ -5,6 +5,5 @@ exec radial-attn generate \
   --prompt "A fox trots through fresh snow at sunrise. The snow crunches under its paws." \
   --height 704 --width 1280 \
   --offload model \
-  --quality balanced \
   --output ltx2.mp4 \
   "$@"

@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model MiniMaxAI/MiniMax-H3 \
   --prompt "A fox trots through fresh snow at sunrise. The snow crunches under its paws." \
   --offload model \
-  --quality balanced \
   --output minimax-h3.mp4 \
   "$@"

@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model genmo/mochi-1-preview \
   --prompt "A fox trots through fresh snow at sunrise" \
   --offload model \
-  --quality balanced \
   --output mochi.mp4 \
   "$@"

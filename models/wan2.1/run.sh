@@ -4,6 +4,5 @@ exec radial-attn generate \
   --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers \
   --prompt "A fox trots through fresh snow at sunrise" \
   --negative-prompt "blurry, washed out, overexposed, frozen, flickering, compression artefacts, captions, watermark, deformed hands, deformed face, extra limbs, cluttered background" \
-  --quality balanced \
   --output wan2.1.mp4 \
   "$@"

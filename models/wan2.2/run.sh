@@ -5,6 +5,5 @@ exec radial-attn generate \
   --prompt "A fox trots through fresh snow at sunrise" \
   --negative-prompt "blurry, washed out, overexposed, frozen, flickering, compression artefacts, captions, watermark, deformed hands, deformed face, extra limbs, cluttered background" \
   --offload model \
-  --quality balanced \
   --output wan2.2.mp4 \
   "$@"

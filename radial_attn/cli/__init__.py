@@ -16,7 +16,7 @@ from radial_attn.cli.doctor import doctor
 from radial_attn.cli.estimate import estimate
 from radial_attn.cli.fidelity import fidelity
 from radial_attn.cli.finetune import finetune
-from radial_attn.cli.generate import generate
+from radial_attn.cli.generate import GeneratingCommand, generate
 from radial_attn.cli.mask import mask
 from radial_attn.errors import RadialError
 
@@ -25,8 +25,8 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 _PROMPT = '--model wan2.1-1.3b --prompt "A fox trots through fresh snow"'
 _EXAMPLES: dict[Callable[..., None], str] = {
-    generate: f"--quality balanced {_PROMPT} -o fox.mp4",
-    compare: f"--quality balanced {_PROMPT}",
+    generate: f"{_PROMPT} -o fox.mp4",
+    compare: f'{_PROMPT} --also "--quality fast"',
     estimate: "--model wan2.2-a14b --steps 4 --guidance 1",
     finetune: "clips --model wan2.1-1.3b --frames 161 --output long",
     mask: "--model hunyuan --query 400,240,40",
@@ -35,7 +35,8 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     doctor: "",
 }
 for command, example in _EXAMPLES.items():
-    app.command(cls=GroupedCommand, epilog=f"radial-attn {command.__name__} {example}".strip())(command)
+    kind = GeneratingCommand if command in (generate, compare) else GroupedCommand
+    app.command(cls=kind, epilog=f"radial-attn {command.__name__} {example}".strip())(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,7 +51,7 @@ def _root(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Fast sparse attention for video diffusion. Start with: radial-attn generate --quality balanced"""
+    """Fast sparse attention for video diffusion. Start with: radial-attn generate"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -51,9 +51,7 @@ MASK: Flags = {
     "block_size": flag(int | None, "The side of an attention block in tokens. Default: 128.", metavar="128|64"),
 }
 DENSITY = flag(
-    float | None,
-    "The largest fraction of blocks to compute. With --quality or --tolerance it is a ceiling on the mean. Alone, it "
-    "sizes the radial mask in place of --decay-factor. Default for --pattern adaptive: 0.15.",
+    float | None, "The largest fraction of blocks to compute. It replaces --decay-factor. Default for adaptive: 0.15."
 )
 KERNELS: Flags = {
     "dense_layers": flag(int | None, "How many of the first layers run dense.", "--dense-layers", "--dense_layers"),
@@ -66,7 +64,11 @@ ATTENTION: Flags = {
         "The relative error that an attention call may have, such as 0.03. Each head gets the blocks that it needs.",
     ),
     **MASK,
-    "density": DENSITY,
+    "density": flag(
+        float | None,
+        "The largest fraction of blocks to compute. With --quality or --tolerance it is a ceiling on the mean. Alone, "
+        "it sizes the radial mask in place of --decay-factor. Default for --pattern adaptive: 0.15.",
+    ),
     "dense_steps": flag(
         str | None,
         "How many of the first steps are the warm-up, which runs dense or at a quarter of the tolerance.",

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from radial_attn import demo, generation
-from radial_attn.cli.command import Flags, flag, with_flags
+from radial_attn.cli.command import Flags, GroupedCommand, flag, with_flags
 from radial_attn.cli.flags import ATTENTION, DEVICE, MODEL, QUALITY, SIZE, parse_pixel, parse_steps
 from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.options import Dtype, Offload, Options, Scheduler
@@ -106,11 +106,24 @@ FLAGS: dict[str, Flags] = {
     },
 }
 DEFAULTS = {"seed": Options.seed, "lora_scale": Options.lora_scale, "offload": Options.offload, "backend": "auto"}
+_NAMING_A_METHOD = ("quality", "tolerance", "pattern", "warmup_density")
+
+
+class GeneratingCommand(GroupedCommand):
+    """A command line with a flag of the original Radial Attention scripts runs their mask, unless it names a method."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        older = {spelling for param in self.params for spelling in param.opts if "_" in spelling}
+        is_older = any(word.partition("=")[0] in older for word in args)
+        rest = super().parse_args(ctx, args)
+        if is_older and all(ctx.params.get(name) is None for name in _NAMING_A_METHOD):
+            ctx.params["pattern"] = "radial"
+        return rest
 
 
 @with_flags(FLAGS, DEFAULTS)
 def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None:
-    """Make a video with sparse attention. Start with --quality.
+    """Make a video with sparse attention.
 
     Sizes and settings that are not given come from the model's preset.
     """

@@ -23,6 +23,7 @@ from radial_attn.generation.run.render import render
 from radial_attn.generation.run.truncation import saying_what_is_cut
 from radial_attn.io.files import output_path, read_json, write_json
 from radial_attn.io.video_writer import write_video
+from radial_attn.masks import RADIAL
 from radial_attn.plotting.panels import comparison_video
 from radial_attn.runtime.report.report import Report
 from radial_attn.runtime.route import STOCK_BACKEND
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
 _BESIDE = (".json", "-recall.png")  # the endings of the files that go with the video
 _SHARED = ("compile", "measure")  # the same in all runs, so that their times are comparable
-_DENSE = {"pattern": "radial", "dense_steps": 1.0}
+_DENSE = {"pattern": RADIAL, "dense_steps": 1.0}
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def compare(
         >>> size = {"height": 64, "width": 64, "frames": 33, "steps": 4}
         >>> result = compare("a red ball", backend="reference", also=[{"quality": "fast"}], **size)
         >>> [trial.name for trial in result.trials]
-        ['radial, backend reference', 'quality fast']
+        ['quality balanced, backend reference', 'quality fast']
     """
     ranks, given = Ranks.from_environment(), Options.of(**{**options, "measure": True})
     true_or_false("floor", floor)
@@ -102,7 +103,7 @@ def compare(
     jobs = [make_job(given, ranks)]
     jobs += [make_job(replace(given, settings=one, save_calibration=None), ranks) for one in settings[1:]]
     with output_path(given.output, "compare.mp4", _BESIDE) as video_path:
-        return _compare(prompt, given, [*map(_name, settings)], jobs, floor, video_path)
+        return _compare(prompt, given, [*map(_name, settings, jobs)], jobs, floor, video_path)
 
 
 def _compare(
@@ -174,12 +175,16 @@ def _all_settings(first: Mapping[str, Any], also: Sequence[Mapping[str, Any]]) -
     return settings
 
 
-def _name(settings: Mapping[str, Any]) -> str:
-    """A short label that lists the settings that differ from the defaults."""
-    usual = {**vars(Settings()), "pattern": "radial"}
+def _name(settings: Mapping[str, Any], job: Job) -> str:
+    """A short label that names the method, and lists the settings that differ from the defaults."""
+    usual = {**vars(Settings()), "pattern": RADIAL}
     changed = {name: value for name, value in settings.items() if name not in _SHARED and value != usual[name]}
-    words = (name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items())
-    return ", ".join(words if changed.keys() & {"pattern", "quality"} else ["radial", *words])
+    if job.settings.quality is None:
+        changed.pop("quality", None)  # --pattern radial has overridden it
+    words = [name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items()]
+    if not changed.keys() & {"pattern", "quality", "tolerance"}:
+        words.insert(0, f"quality {job.settings.quality}" if job.settings.quality else RADIAL)
+    return ", ".join(words)
 
 
 @dataclass(frozen=True)

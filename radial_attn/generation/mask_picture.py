@@ -51,8 +51,7 @@ def draw_radial_mask(
 
     if (layout := settings.mask.prepare(grid, settings).layout) is None:
         raise InputError(
-            f"the blocks of {settings.pattern!r} depend on the video; draw adaptive attention's with "
-            "generate --pattern adaptive --query"
+            f"the blocks of {settings.pattern!r} depend on the video; draw adaptive attention's with generate --query"
         )
     if layout.heads is not None:
         raise InputError(f"the pattern {settings.pattern!r} has no one layout for all heads, so it cannot be drawn")

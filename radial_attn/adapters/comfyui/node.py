@@ -11,13 +11,13 @@ from radial_attn.adapters.comfyui.models import model_of
 from radial_attn.adapters.comfyui.run import Run
 from radial_attn.adapters.comfyui.schedule import Schedule
 from radial_attn.backends import BACKENDS
-from radial_attn.errors import InputError
+from radial_attn.errors import InputError, check_tolerance
 from radial_attn.masks import MASKS, find_mask
 from radial_attn.masks.adaptive.levels import LEVELS, WARMUP_SHARE
 from radial_attn.runtime import Runtime
 
 _KEY = "radial_attn"
-_AUTOMATIC_AT_ZERO = ("density", "warmup_density", "decay_factor")
+_AUTOMATIC_AT_ZERO = ("density", "warmup_density", "decay_factor", "tolerance")
 
 
 def _advanced(kind: str | list[str], default: object, tooltip: str, **limits: float) -> tuple[Any, dict[str, Any]]:
@@ -31,8 +31,8 @@ _ADVANCED = {
     "pattern": _advanced(
         list(MASKS), "adaptive", "adaptive chooses blocks by content. With wan or hunyuan, quality is ignored."
     ),
-    "density": _fraction(0.0, "The share of blocks to keep. With 0, quality or the radial mask decides."),
-    "warmup_density": _fraction(0.0, "The density of adaptive attention in the warm-up. With 0, quality decides."),
+    "density": _fraction(0.0, "A ceiling on the mean share of blocks to keep. With 0 there is none."),
+    "warmup_density": _fraction(0.0, "The same ceiling for adaptive attention in the warm-up. With 0 there is none."),
     "dense_steps": _fraction(
         WARMUP_SHARE, "The warm-up, as a fraction of all the denoising steps, even if several samplers split them."
     ),
@@ -46,6 +46,9 @@ _ADVANCED = {
         ["auto", *BACKENDS], "auto", "auto runs dense where sparse would be no faster. Any other always runs sparse."
     ),
     "measure": _advanced("BOOLEAN", False, "Reports each layer's error against dense attention, at some cost in time."),
+    "tolerance": _fraction(
+        0.0, "The relative error that an attention call may have, such as 0.03. With 0, quality decides.", step=0.001
+    ),
 }
 
 
@@ -76,6 +79,7 @@ class RadialAttention:
 def _settings(quality: str, advanced: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `Runtime`. They are checked here, before a model is loaded onto the GPU."""
     settings = {name: advanced.get(name, options["default"]) for name, (_, options) in _ADVANCED.items()}
+    check_tolerance(settings["tolerance"])
     settings |= {name: settings[name] or None for name in _AUTOMATIC_AT_ZERO}
     settings |= {name: float(settings[name]) for name in ("dense_steps", "dense_last_steps")}  # an int would count
     settings["quality"] = quality if "warmup_density" in find_mask(settings["pattern"]).takes else None

@@ -76,7 +76,7 @@ class Installer:
             patch = SearchingPatch(model, self.runtime, prefix)
             self.runtime.fallback = None  # the radial mask needs the frames
             return patch
-        hint = ". With quality='balanced' or pattern='adaptive', apply looks for its self-attention by itself"
+        hint = ". With adaptive attention, which is the default, apply looks for its self-attention by itself"
         raise with_template(model, unsupported(type(model).__name__) + ("" if why_unsearchable(model) else hint))
 
     def _prefix(self, target: Any, expert: str) -> str:

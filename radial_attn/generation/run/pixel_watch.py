@@ -1,10 +1,12 @@
-"""`PixelWatch`: what one pixel attends to exactly under the adaptive pattern, over a whole run."""
+"""`PixelWatch`: what one pixel attends to exactly under adaptive attention, over the steps after the warm-up."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from radial_attn.backends import choose_backend
 from radial_attn.backends.machine import working_on
@@ -12,7 +14,8 @@ from radial_attn.errors import InputError
 from radial_attn.generation.request.job import Job
 from radial_attn.generation.request.sizes import token_of
 from radial_attn.grid import TokenGrid
-from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.arrangement import problem_of
+from radial_attn.masks.adaptive.attention import arrangements
 from radial_attn.masks.adaptive.mask import AdaptiveMask, AdaptiveSelector
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.base import Attended, AttentionCall, Mask, MaskSettings, Selector
@@ -27,7 +30,7 @@ class PixelWatch(Mask):
         """`pixel` is its x, y and frame."""
         settings, given = job.settings, job.arguments
         if settings.pattern != "adaptive":
-            raise InputError("--query draws the blocks of --pattern adaptive; for a fixed mask, use mask --query")
+            raise InputError("--query draws the blocks of adaptive attention; for a fixed mask, use mask --query")
         if settings.compile or processes > 1:
             raise InputError("--query watches uncompiled calls in one process; leave out --compile and torchrun")
         if "height" not in given:
@@ -44,7 +47,7 @@ class PixelWatch(Mask):
             return selector
         frame, row, column = token_of(self.pixel, self.preset, grid)
         token = frame * grid.tokens_per_frame + row * (self.preset.width // self.preset.size_step) + column
-        self.watched = self.watched or _Watcher(selector.rule, grid, grid.video_start + token, settings.backend)
+        self.watched = self.watched or _Watcher(selector.rule, grid, grid.video_start + token)
         return self.watched
 
     def draw(self, frames: np.ndarray, path: Path) -> bool:
@@ -58,23 +61,32 @@ class PixelWatch(Mask):
         shares = shares.reshape(grid.frames, -1, self.preset.width // self.preset.size_step)
         latent = {frame: token_of((x, y, frame), self.preset, grid)[0] for frame in (*range(len(frames)), own)}
         shown = {**{index: frame for frame, index in latent.items()}, latent[own]: own}
-        density = watched.rule.density
-        title = f"What the pixel at x,y,frame = {x},{y},{own} attended to exactly, at density {density:g}"
+        rule = watched.rule
+        aim = f"density {rule.density:g}" if rule.tolerance is None else f"tolerance {rule.tolerance:g}"
+        title = f"What the pixel at x,y,frame = {x},{y},{own} attended to exactly, at {aim}"
         panels = {frame: shares[index] for index, frame in shown.items()}
         figures.save_picture(figures.draw_over_frames(frames, panels, self.pixel, title), path)
         return True
 
 
 class _Watcher(AdaptiveSelector):
-    def __init__(self, rule: AdaptiveRule, grid: TokenGrid, token: int, backend: str) -> None:
+    def __init__(self, rule: AdaptiveRule, grid: TokenGrid, token: int) -> None:
         super().__init__(rule, grid)
-        self.grid, self.token, self.backend = grid, token, backend
+        self.grid, self.token = grid, token
         self.times_exact, self.heads = torch.zeros(grid.tokens), 0  # summed over layers, steps and batch items
 
     def attend(self, call: AttentionCall) -> Attended:
         with working_on(call.q.device):
-            backend = choose_backend(self.backend, problem_of(call.q))
-            for part in arrange(call.q, call.k, call.v, call.kv_lengths, self.rule, call.scale, backend):
-                exact = part.exact_keys(self.token)
+            for exact in self._exact_keys(call):
                 self.times_exact, self.heads = self.times_exact.to(exact.device) + exact.sum(0), self.heads + len(exact)
         return super().attend(call)
+
+    def _exact_keys(self, call: AttentionCall) -> Iterator[Tensor]:
+        """Boolean `[heads, keys]`, for a few of the call's heads at a time."""
+        q, k = call.q, call.k
+        if self.rule.is_dense(q.shape[1], k.shape[1]):
+            yield q.new_ones((len(q) * q.shape[2], k.shape[1]), dtype=torch.bool)
+            return
+        backend = choose_backend(call.backend, problem_of(q))
+        for part in arrangements(q, k, call.v, call.kv_lengths, self.rule, call.scale, backend):
+            yield part.exact_keys(self.token)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from radial_attn.errors import InputError
 from radial_attn.ops.attention import needs_gradients
+from radial_attn.parallel.peers import Peers
 
 _Range = tuple[int, int]
 
@@ -38,6 +39,12 @@ class Shards:
     def size(self) -> int:
         return self.sizes[self.rank]
 
+    def peers(self, heads: int) -> Peers:
+        """The ranks, each with the share of this many heads that `attend` deals it."""
+        group = self.group or dist.group.WORLD
+        assert group is not None
+        return Peers(group.group_name, tuple(deal(heads, len(self.sizes))))
+
     def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
         """This rank's slice of a tensor that has all the video tokens along `dim`."""
         if tensor.shape[dim] != sum(self.sizes):
@@ -57,6 +64,7 @@ class Shards:
         k: Tensor,
         v: Tensor,
         cuts: Sequence[int] = (),
+        on_every_rank: bool = False,
     ) -> Tensor:
         """Run `attention` as if on one device.
 
@@ -65,6 +73,8 @@ class Shards:
 
         With `cuts`, it gets only one of the segments into which they cut the video, and the text goes with the last.
         Each segment then has its own run of consecutive ranks, which share its heads.
+
+        A rank that is dealt no head calls `attention` only with `on_every_rank`, as an exchange among `peers` needs.
         """
         if needs_gradients(q, k, v):
             raise InputError("sequence parallelism has no gradients; run it under torch.no_grad()")
@@ -76,7 +86,7 @@ class Shards:
         segments, text = list(pairwise([0, *cuts, sum(self.sizes)])), q.shape[1] - self.size
         heads = deal(q.shape[2], len(self.sizes) // len(segments))
         q, k, v = (self._to_heads(tensor, heads, segments) for tensor in (q, k, v))
-        return self._to_tokens(attention(q, k, v) if q.numel() else q, heads, segments, text)
+        return self._to_tokens(attention(q, k, v) if q.numel() or on_every_rank else q, heads, segments, text)
 
     def _to_heads(self, tensor: Tensor, heads: list[int], segments: list[_Range]) -> Tensor:
         batch, tokens, _, dim = tensor.shape

@@ -22,7 +22,7 @@ from radial_attn.adapters.diffusers.model_tree import expert_of_layer, find_modu
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.processor import chosen_backend, host_attention
 from radial_attn.adapters.diffusers.redirect import UNTOUCHED, LayerCall, Redirection
-from radial_attn.adapters.diffusers.sharding import Sharding, ring_of_diffusers
+from radial_attn.adapters.diffusers.sharding import Sharding, peers_of_diffusers, ring_of_diffusers
 from radial_attn.adapters.diffusers.timesteps import falling_timestep, pure_noise_of
 from radial_attn.backends import Problem
 from radial_attn.errors import InputError
@@ -202,7 +202,8 @@ class Patch:
         dtype, is_padded = attention_dtype(typed.dtype, device), padding in ("masked", "squared")
         shards, ring_degree = self._start_shards(grid, inputs, device)
         # Ranks must agree on their routes, so they do not time the host's attention: each could get another result.
-        is_alone = shards is None and context_parallel_config(self.sites[0].attention.processor) is None
+        context = context_parallel_config(self.sites[0].attention.processor)
+        is_alone = shards is None and context is None
         host = host_attention(self.sites[-1].attention.processor, self.heads, is_padded) if is_alone else None
         routes = runtime.routes(grid, device, dtype, self._head_dim, gradients, is_padded, host)
         if reason := family.why_dense and family.why_dense(config, inputs):
@@ -217,14 +218,14 @@ class Patch:
 
         passes_layer = runtime.mask.needs_layer  # an opaque operator cannot take a module
         is_opaque, calls = family.unpadded_text and not gradients and not passes_layer, {}
+        peers = peers_of_diffusers(context, self.heads) if shards is None else shards.peers(self.heads)
         for site in self.sites:
             prefers_stock = chosen_backend(site.attention.processor) is not None
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)
             # A stock call is intercepted only to check it, so that what a sparse step would refuse is refused early.
             is_untouched = route.selector is None and shards is None and (prefers_stock or routes.no_gain)
-            redirection = Redirection(
-                route, grid.video_end, padding, shards, True, is_opaque or ring_degree > 1, ring_degree, passes_layer
-            )
+            how = is_opaque or ring_degree > 1, ring_degree, passes_layer, peers
+            redirection = Redirection(route, grid.video_end, padding, shards, True, *how)
             calls[site.attention] = LayerCall(UNTOUCHED if is_untouched else redirection, record)
         call_flops = 4 * len(latents) * self.heads * self._head_dim * grid.tokens**2
         skipped = family.skipped_layers(config, inputs) if family.skipped_layers else ()

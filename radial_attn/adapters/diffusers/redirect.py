@@ -20,6 +20,7 @@ from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
 from radial_attn.ops.plan_cache import planning_op
 from radial_attn.parallel import Shards, ring_attention
+from radial_attn.parallel.peers import Peers
 from radial_attn.runtime.per_thread import PerThread
 from radial_attn.runtime.report.record import CallRecord
 from radial_attn.runtime.route import LayerInput, Route, attention_dtype
@@ -40,6 +41,7 @@ class Redirection:
             every route and length, but has no gradients.
         passes_layer: The method is given the attention module and its input.
         ring_degree: Above 1, ring attention runs the route's layout on the `shards`.
+        peers: Under Ulysses, ours or diffusers' own, the ranks whose heads share the route's tolerance.
     """
 
     route: Route
@@ -50,6 +52,7 @@ class Redirection:
     is_opaque: bool = False
     ring_degree: int = 1
     passes_layer: bool = False
+    peers: Peers | None = None
 
 
 NO_ROUTE = Route(TokenGrid(1, 1))  # for a call whose size does not matter, or is not known yet
@@ -145,6 +148,7 @@ class Redirect(TorchFunctionMode):
         if redirection is None or query.shape[-2] != key.shape[-2]:  # cross-attention, as image adapters add
             return stock(query, key, value)
         route, shards, grid = redirection.route, redirection.shards, redirection.route.grid
+        peers = None if route.settings.tolerance is None else redirection.peers
         _check_call(redirection, query, dropout_p, is_causal)
         if grid.causal is None:
             kv_lengths = self._lengths(attn_mask, query.shape[0], grid.tokens)
@@ -157,7 +161,7 @@ class Redirect(TorchFunctionMode):
             return stock(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return route.attend(self.call.record, q, k, v, kv_lengths, factor, dense, self.layer_input)
+            return route.attend(self.call.record, q, k, v, kv_lengths, factor, dense, self.layer_input, peers)
 
         if route.selector is None and shards is None and route.observer is None:
             return self.call.record.time(lambda: stock(query, key, value), query.device)
@@ -167,7 +171,8 @@ class Redirect(TorchFunctionMode):
             self.call.record.why_unmeasured = _RING
             ring = route.selector.layout, shards, redirection.ring_degree, kv_lengths, factor, route.backend
             return self.call.record.time(lambda: ring_attention(q, k, v, *ring), q.device).transpose(1, 2)
-        return (attend(q, k, v) if shards is None else shards.attend(attend, q, k, v)).transpose(1, 2)
+        out = attend(q, k, v) if shards is None else shards.attend(attend, q, k, v, on_every_rank=peers is not None)
+        return out.transpose(1, 2)
 
     def _lengths(self, mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:
         """Each sample's count of keys. Whether the mask was only padding is read once, when the forward ends."""

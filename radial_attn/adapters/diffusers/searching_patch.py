@@ -14,9 +14,11 @@ from torch import Tensor
 
 from radial_attn.adapters.diffusers.bypass import why_not_intercepted
 from radial_attn.adapters.diffusers.hooks import PATCHING, Forward
+from radial_attn.adapters.diffusers.internals import context_parallel_config
 from radial_attn.adapters.diffusers.patch import Patch, Site
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.redirect import NO_ROUTE, LayerCall, Redirection
+from radial_attn.adapters.diffusers.sharding import peers_of_diffusers
 from radial_attn.adapters.diffusers.unknown_model import (
     not_found,
     possible_self_attention,
@@ -91,7 +93,8 @@ class SearchingPatch(Patch):
         call = search.calls[site.attention]
         route, call.record = runtime.start_call(routes, site.name, self._found.index(site.name))
         search.video_calls.append((routes, FinishedCall(site.name, route, call.record, 4 * query.numel() * tokens)))
-        return Redirection(route, grid.video_end)
+        context, heads = context_parallel_config(site.attention.processor), getattr(site.attention, "heads", None)
+        return Redirection(route, grid.video_end, peers=peers_of_diffusers(context, heads) if heads else None)
 
     def _count(self, forward: Forward) -> None:
         assert isinstance(forward, _Search)

@@ -13,8 +13,9 @@ from radial_attn.adapters.diffusers.model_tree import find_modules
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.families.family import Shard
-from radial_attn.grid import TokenGrid
+from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.parallel import Shards
+from radial_attn.parallel.peers import Peers
 
 
 def shard_plan_of(family: Family) -> tuple[Shard, ...]:
@@ -34,6 +35,15 @@ def ring_of_diffusers(context: Any, grid: TokenGrid) -> tuple[Shards | None, int
             "call radial_attn.parallelize with that ring_degree in its place"
         )
     return Shards.of(grid.tokens, context_parallel_group(context)), context.ring_degree
+
+
+def peers_of_diffusers(context: Any, heads: int) -> Peers | None:
+    """The ranks among which `enable_parallelism` deals the heads. If they do not divide, the last rank has fewer."""
+    if context is None:
+        return None
+    group = context_parallel_group(context)
+    others = [ceil_div(heads, group.size())] * (group.size() - 1)
+    return Peers(group.group_name, (*others, heads - sum(others)))
 
 
 class Sharding:

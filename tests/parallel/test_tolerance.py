@@ -1,0 +1,39 @@
+"""Under Ulysses, the heads of all ranks share one tolerance."""
+
+import pytest
+import torch.distributed as dist
+
+import radial_attn
+from tests import tiny
+from tests.adapters.oracle import assert_same, forward
+from tests.parallel.processes import ODD, run, with_context_parallelism
+
+CHECKED = {"tolerance": 0.03, "backend": "reference", "dense_steps": 0, "dense_layers": 0}
+
+
+def assert_equals_one_process(model, share_out, size, **settings):
+    model.double()  # in float32, the rounding of a shard can move a token to another block
+    handle = radial_attn.apply(model, **CHECKED, **settings)
+    want, alone = forward(model, **size), handle.report()
+    assert len({density for row in alone.choices.density for density in row}) > 1 and alone.density < 0.9
+    handle = radial_attn.apply(model, **CHECKED, **settings)
+    share_out(model)
+    assert_same(forward(model, **size), want)
+    assert handle.report().choices == alone.choices
+    assert handle.report().check.rms_ratio == pytest.approx(alone.check.rms_ratio, rel=1e-3)
+
+
+def two_ranks():
+    hunyuan = tiny.hunyuan_transformer(num_attention_heads=3)
+    assert_equals_one_process(hunyuan, radial_attn.parallelize, {**ODD, "text": (3, 20)})
+    assert_equals_one_process(tiny.wan_transformer(), lambda m: with_context_parallelism(m, ulysses_degree=2), {})
+
+
+def a_rank_with_no_head():
+    model = tiny.wan_transformer(num_attention_heads=dist.get_world_size() - 1)
+    assert_equals_one_process(model, radial_attn.parallelize, ODD, measure=True)
+
+
+@pytest.mark.parametrize(("ranks", "work"), [(2, two_ranks), (3, a_rank_with_no_head)])
+def test_the_output_and_the_report_equal_those_of_one_process(ranks, work, tmp_path):
+    run(ranks, work, tmp_path)

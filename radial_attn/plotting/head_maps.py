@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import ListedColormap, Normalize, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -21,11 +21,11 @@ def draw_recall(layers: Sequence[str], recall: Table, density: Table, title: str
     varies = bool(np.nanmax(blocks) - np.nanmin(blocks) > 0.005)
     figure, panels = _panels(layers, kept, 1 + varies, title)
     name = "Attention's weight kept" + ("" if varies else f" by {np.nanmean(blocks):.0%} of the blocks")
-    _heat_map(panels[0], kept, name, "magma", min(0.9, np.floor(10 * np.nanmin(kept)) / 10), 1)
+    _heat_map(panels[0], kept, name, "magma", Normalize(min(0.9, np.floor(10 * np.nanmin(kept)) / 10), 1))
     layer, head = divmod(int(np.nanargmin(kept)), kept.shape[1])
     panels[0].add_patch(Rectangle((head - 0.5, layer - 0.5), 1, 1, fill=False, edgecolor="cyan", linewidth=2))
     if varies:
-        _heat_map(panels[1], blocks, "Blocks kept", "viridis", 0, np.nanmax(blocks))
+        _heat_map(panels[1], blocks, "Blocks kept", "viridis", Normalize(0, np.nanmax(blocks)))
     return figure
 
 
@@ -43,7 +43,8 @@ def draw_choices(layers: Sequence[str], kinds: Mapping[str, Table], density: Tab
     left.hlines(np.arange(1, len(blocks)) - 0.5, *extent[:2], color="white", linewidth=1)
     left.vlines(np.arange(1, blocks.shape[1]) - 0.5, *extent[2:], color="white", linewidth=1)
     left.set_title("What each head ran, as shares of its calls", fontsize=10)
-    _heat_map(right, blocks, "Blocks kept, on average", "viridis", 0, np.nanmax(blocks))
+    # Dense is dark in both panels, and the square root spreads out the low densities that most heads have.
+    _heat_map(right, blocks, "Blocks kept, on average", "Purples", PowerNorm(0.5, 0, 1))
     key = [Patch(color=colour, label=name) for name, colour in zip(kinds, colours, strict=True)]
     figure.legend(handles=key, loc="outside lower left", ncols=len(key), frameon=False)
     return figure
@@ -68,11 +69,11 @@ def _panels(layers: Sequence[str], table: np.ndarray, count: int, title: str) ->
     return figure, panels
 
 
-def _heat_map(axes: Axes, table: np.ndarray, title: str, colours: str, low: float, high: float) -> None:
-    image = axes.imshow(table, colours, vmin=low, vmax=high, aspect="auto")
+def _heat_map(axes: Axes, table: np.ndarray, title: str, colours: str, scale: Normalize) -> None:
+    image = axes.imshow(table, colours, norm=scale, aspect="auto")
     axes.figure.colorbar(image, ax=axes, format=PercentFormatter(1, decimals=0))
     axes.set_title(title, fontsize=10)
     for (layer, head), value in np.ndenumerate(table) if table.size <= _MOST_NUMBERED else ():
-        colour = "black" if value > low + 0.6 * (high - low) else "white"
+        colour = "black" if np.mean(image.cmap(scale(value))[:3]) > 0.45 else "white"
         text = "" if np.isnan(value) else f"{100 * value:.0f}"
         axes.text(head, layer, text, color=colour, fontsize=7, ha="center", va="center")

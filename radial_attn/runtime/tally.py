@@ -114,7 +114,7 @@ class Tally:
         # A warm-up that runs dense says little about the steps to come, and a tolerance of 0 asks for dense.
         if report.outcome == "missed" or (report.outcome == "dense" and self._is_past_warmup):
             self._has_warned_of_verdict = True
-            warnings.warn(f"radial_attn: {report.verdict}", stacklevel=2)
+            warnings.warn(f"radial_attn: the verdict on the tolerance is {report.verdict}", stacklevel=2)
 
     def warn(self, note: str) -> None:
         """Put a note in the report and raise it as a warning, once in a run."""

@@ -25,7 +25,7 @@ class Choices:
 
     Example:
         >>> Choices(["0"], density=[[0.1, 0.7]], adaptive=[[1, 0]], radial=[[0, 0.5]], dense=[[0, 0.5]]).summary()
-        '50% adaptive, 25% radial, 25% dense; densities from 0.10 to 0.70, the highest in head 1 of 0'
+        '50% adaptive, 25% radial, 25% dense; densities from 0.10 to 0.70, the highest in head 1 of layer 0'
     """
 
     layers: list[str]
@@ -49,7 +49,8 @@ class Choices:
         heads = [(density, head, layer) for layer, row in rows for head, density in enumerate(row)]
         highest, head, layer = max(heads, key=lambda entry: entry[0])
         shares = ", ".join(f"{share:.0%} {name}" for name, share in self.shares.items())
-        return f"{shares}; densities from {min(heads)[0]:.2f} to {highest:.2f}, the highest in head {head} of {layer}"
+        densities = f"densities from {min(heads)[0]:.2f} to {highest:.2f}"
+        return f"{shares}; {densities}, the highest in head {head} of layer {layer}"
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write each head's choices and its density as a PNG."""

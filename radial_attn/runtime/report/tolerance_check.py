@@ -83,7 +83,7 @@ class CheckSums:
             layers = tuple(layer for layer, _ in group)
             fields = torch.stack([field for _, checks in group for field in checks]).view(len(group), -1, *shape)
             each, summed = HeadChecks(*fields.unbind(1)), HeadChecks(*fields.sum(3).unbind(1))
-            is_unprobed = summed.squared_norm == 0
+            is_unprobed = summed.squared_norm + summed.squared_error == 0
             self._errors[terms].add(layers, (summed.squared_error / summed.squared_norm).sqrt().where(~is_unprobed, 0))
             self._counts.add(None, torch.stack([summed.is_capped.any(1), is_unprobed.all(1)]).sum(1))
             self.choices.add(layers, each.density, each.kind)

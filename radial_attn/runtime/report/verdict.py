@@ -44,7 +44,7 @@ def _against_tolerance(report: "Report", check: ToleranceCheck) -> Verdict:
     tolerance = f"the tolerance of {loosest:g}" + (f" ({tighter[-1]:g} in the warm-up)" if tighter else "")
     ratios = (
         f"the rms error is {check.rms_ratio:.2f} times {tolerance}, and the worst call's is {check.worst_ratio:.2f} "
-        f"times, in {check.worst_layer}"
+        f"times, in layer {check.worst_layer}"
     )
     ceiling, rounding = _ceiling(report, check), _rounding(check)
     if check.is_missed:

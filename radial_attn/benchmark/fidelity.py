@@ -9,21 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.backends import BACKENDS, Problem, choose_backend
-from radial_attn.backends.machine import default_dtype
 from radial_attn.backends.stopwatch import time_call
 from radial_attn.benchmark.attention import dense_attention
-from radial_attn.benchmark.vjepa import Encoder, read_clip
+from radial_attn.benchmark.vjepa import Encoder, check_clips, read_clip
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
+from radial_attn.masks.adaptive.levels import LEVELS
 from radial_attn.runtime import Runtime
 
-METHODS = ("dense", "int8", "radial", "far-field", "adaptive", "adaptive-int8", "sol", "spark")
+METHODS = ("dense", "int8", "radial", "far-field", "adaptive", "adaptive-int8", "quality", "sol", "spark")
 _DENSITIES, _THRESHOLDS, _BUDGET = (0.05, 0.1, 0.2, 0.3), (1.5, 1.0, 0.5), 0.9
-_GPU_HEAD_DIM = 128  # as in video diffusion models. Heads are zero-padded to it, which changes no result.
 _FIRST_LAYER, _LAYER_STEP = 2, 4
 _MAX_SIDE, _MAX_PIXELS = 8192, 2**29  # those pixels make a million of V-JEPA 2's tokens
 
@@ -78,20 +76,18 @@ def measure_fidelity(
     progress: Callable[[str], None],
 ) -> FidelityResult:
     """The model itself runs dense, so that every method gets the same inputs, from every fourth layer."""
-    for path in videos:  # decode thumbnails, to find a short or damaged clip before the download
-        read_clip(path, (16, 16, size[2]))
+    check_clips(videos, size[2])
     encoder = Encoder(model, size, device)
     config = encoder.module.config
     if not (layers := list(range(_FIRST_LAYER, config.num_hidden_layers, _LAYER_STEP))):
         raise InputError(f"{model!r} has too few layers; give a model with more than {_FIRST_LAYER}")
-    dim = config.hidden_size // config.num_attention_heads
-    problem = Problem(device, default_dtype(device), max(dim, _GPU_HEAD_DIM) if device.type == "cuda" else dim)
+    dim, problem = encoder.head_dim, encoder.problem
     skipped = {method: reason for method in methods if (reason := _why_not(method, problem))}
     running = [method for method in METHODS if method == "dense" or (method in methods and method not in skipped)]
     contenders = [one for method in running for one in _contenders(method, encoder.grid, problem)]
 
     def attend(name: str, layer: int, *tensors: Tensor) -> Tensor:
-        q, k, v = (F.pad(x.to(problem.dtype), (0, problem.head_dim - dim)).contiguous() for x in tensors)
+        q, k, v = encoder.kernel_inputs(*tensors)
         dense = dense_attention(q, k, v, scale=dim**-0.5).float()
         if layer in layers:
             progress(f"{name}, layer {layer}")
@@ -140,6 +136,8 @@ def _contenders(method: str, grid: TokenGrid, problem: Problem) -> Iterator[_Con
     elif method in ("radial", "far-field"):
         yield ours("wan", pattern="wan", far_field=method == "far-field")
         yield ours(f"min_recall {_BUDGET}", pattern="wan", min_recall=_BUDGET, far_field=method == "far-field")
+    elif method == "quality":
+        yield from (ours(level, quality=level) for level in LEVELS)
     elif method == "sol":
         yield from (comfy(f"tau {tau}", None, tau=tau) for tau in _THRESHOLDS)
     elif method == "spark":

@@ -1,12 +1,15 @@
 """Timing several contenders fairly on one device."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
 from radial_attn.backends.stopwatch import time_call
 
+Result = TypeVar("Result")
 _ROUNDS = 4
 
 
@@ -26,3 +29,24 @@ def interleaved_medians(
                 samples[name].append(time_call(call, device))
                 spent += samples[name][-1]
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def time_in_queue(call: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], float]]:
+    """A call's result, and a function that waits for its milliseconds.
+
+    Until that function is called, the host can queue more work and stay ahead of a GPU, as it does in a model.
+    """
+    if device.type != "cuda":
+        begun, result = time.perf_counter(), call()
+        ms = (time.perf_counter() - begun) * 1e3
+        return result, lambda: ms
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    result = call()
+    end.record()
+
+    def wait() -> float:
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    return result, wait

@@ -1,13 +1,16 @@
 """Real attention inputs: Q, K and V of V-JEPA 2, a pretrained video transformer with 3-D rotary embeddings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from radial_attn.backends import Problem
+from radial_attn.backends.machine import default_dtype
 from radial_attn.errors import InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.io.video_reader import Video
@@ -16,6 +19,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # from a layer's numbe
 
 _IMPLEMENTATION = "radial_attn_fidelity"
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which the model was trained with
+_GPU_HEAD_DIM = 128  # as in video diffusion models
 _SAMPLE_CLIPS = "bikes.mp4", "bigbuckbunny.mp4"
 
 
@@ -35,6 +39,12 @@ def read_clip(path: Path, size: tuple[int, int, int]) -> Tensor:
     return torch.tensor(frames)
 
 
+def check_clips(videos: Sequence[Path], frames: int) -> None:
+    """Decode thumbnails, to find a short or damaged clip before the model is downloaded."""
+    for path in videos:
+        read_clip(path, (16, 16, frames))
+
+
 class Encoder:
     """The model in float32, for one size of video. Positions in a frame are scaled into the range of its training."""
 
@@ -52,6 +62,8 @@ class Encoder:
             raise InputError(f"the size needs a height and a width in multiples of {side}, and frames of {step}")
         rows, columns, frames = size[0] // side, size[1] // side, size[2] // step
         self.grid, self.device = TokenGrid(frames, rows * columns, columns=columns), device
+        self.head_dim = dim = config.hidden_size // config.num_attention_heads
+        self.problem = Problem(device, default_dtype(device), max(dim, _GPU_HEAD_DIM) if device.type == "cuda" else dim)
 
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         whole = VJEPA2Model.from_pretrained(model, dtype=torch.float32, attn_implementation=_IMPLEMENTATION)
@@ -60,6 +72,12 @@ class Encoder:
         positions = tuple(axis.flatten().to(device) for axis in torch.meshgrid(*axes, indexing="ij"))
         for number, layer in enumerate(self.module.layer):
             layer.attention.number, layer.attention.get_position_ids = number, lambda *_, **__: positions
+
+    def kernel_inputs(self, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q, K and V in the dtype and head size of `problem`. Padding the heads with zeros changes no result."""
+        padding = 0, self.problem.head_dim - self.head_dim
+        q, k, v = (F.pad(x.to(self.problem.dtype), padding).contiguous() for x in tensors)
+        return q, k, v
 
     @torch.no_grad()
     def run(self, clip: Tensor, attend: Attend) -> None:

@@ -37,5 +37,10 @@ def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> No
 
 
 def table(title: str, rows: Sequence[Sequence[str]], skipped: Mapping[str, str]) -> str:
-    lines = [f"  {row[0]:<16}" + "".join(f" {cell:>14}" for cell in row[1:]) for row in rows]
+    lines = map(table_row, rows)
     return "\n".join([title, *lines, *(f"  {name:<16}not run: {reason}" for name, reason in skipped.items())])
+
+
+def table_row(cells: Sequence[str], first: int = 16, others: int = 14) -> str:
+    """One line of a table whose columns have these widths."""
+    return f"  {cells[0]:<{first}}" + "".join(f" {cell:>{others}}" for cell in cells[1:])

@@ -11,6 +11,7 @@ _LINES = {
     "far-field": ("Radial with summaries", "tab:green", "-"),
     "adaptive": ("Adaptive", "tab:blue", "-"),
     "adaptive-int8": ("Adaptive, int8", "tab:red", "-"),
+    "quality": ("Adaptive, at the levels' tolerances", "tab:orange", "-"),
     "sol": ("Sol-Attn (comfy-kitchen)", "tab:brown", ":"),
     "spark": ("Spark-Attn (comfy-kitchen)", "tab:purple", ":"),
 }

@@ -38,7 +38,7 @@ def test_at_its_own_size_the_encoder_is_the_stock_model(encoder):
 
 
 def test_the_table_the_json_and_the_plot(cli, encoder):
-    rows = "--only adaptive --only radial --only far-field --only spark"
+    rows = "--only adaptive --only radial --only far-field --only quality --only spark"
     Path("fidelity.png").write_text("precious")
     result = cli("fidelity --height 64 --width 128 --frames 8 --json f.json --video", CLIP, "--encoder", encoder, rows)
     assert result.status == 0, result.err
@@ -48,10 +48,28 @@ def test_the_table_the_json_and_the_plot(cli, encoder):
     assert 0 < scores["far-field", "wan"]["error"] < scores["radial", "wan"]["error"]
     assert 0 < scores["adaptive", "density 0.3"]["error"] < scores["adaptive", "density 0.05"]["error"]
     assert scores["adaptive", "density 0.3"]["density"] == 5 / 16
+    assert scores["quality", "best"]["density"] > scores["quality", "fast"]["density"]
     assert all(f"{score['error']:.4f}" in result.out for score in scores.values())
     assert ("spark" in report["skipped"]) != (("spark", "density 0.1") in scores)
     assert "not a diffusion model" in result.out and Image.open("fidelity-2.png").width > 800
     assert report["size"] == [64, 128, 8] and Path("fidelity.png").read_text() == "precious"
+
+
+def test_a_tolerance_is_scored_on_every_layer(cli, encoder):
+    flags = "--size 64x64x8 --tolerance 0.02 --tolerance 0.05 --json f.json"
+    result = cli("fidelity --video", CLIP, "--encoder", encoder, flags)
+    assert result.status == 0, result.err
+    report = json.loads(Path("f.json").read_bytes())
+    tight, loose = report["scores"]
+    errors = torch.tensor([call["error"] for call in loose["calls"]])
+    assert [call["layer"] for call in loose["calls"]] == [0, 1, 2] and result.err.count("of 0.05 at density") == 3
+    assert (loose["error"], loose["worst_error"]) == pytest.approx(
+        (float(errors.norm()) / 3**0.5, max(errors.tolist()))
+    )
+    assert loose["checked_error"] == pytest.approx(loose["error"], rel=0.2)
+    assert tight["error"] < loose["error"] and tight["density"] > loose["density"]
+    assert sum(loose["kinds"].values()) == pytest.approx(1) and not Path("fidelity.png").exists()
+    assert f"{1 - loose['density'] / loose['one_density']['density']:.1%}" in result.out
 
 
 @pytest.mark.parametrize(
@@ -64,6 +82,13 @@ def test_the_table_the_json_and_the_plot(cli, encoder):
         ("--size 4096x4096x64", "the size 4096x4096x64 is too large"),
         ("--video gone.mp4", "no such file"),
         ("--only flex", "unknown row"),
+        ("--tolerance nan", "tolerance is a relative error"),
+        ("--tolerance 0", "--tolerance"),
+        ("--tolerance 0.03 --only adaptive-int8", "give --backend"),
+        ("--tolerance 0.03 --backend sage", "does not take the adaptive"),
+        ("--backend int8", "goes with --tolerance"),
+        ("--seeds 2", "goes with --synthetic"),
+        ("--synthetic", "leave out --video"),
         ("--output plot.txt", "end the name"),
         ("--json fidelity.png", "--json"),
         ("--encoder ./gone", "V-JEPA 2's id or folder"),

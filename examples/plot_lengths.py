@@ -7,6 +7,7 @@ python examples/plot_lengths.py lengths.json --output lengths.png
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -21,15 +22,19 @@ LINES = {
 }
 
 
+def kind_of(result: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in result["shape"].items() if name != "frames" and value is not None}
+
+
 def plot(files: list[Path], output: Path) -> None:
     reports = [json.loads(file.read_text(encoding="utf-8")) for file in files]
     results = [result for report in reports for result in report["results"]]
     # Plot only the shapes that match the first one in everything but their number of frames.
-    kind = {**results[0]["shape"], "frames": 0}
+    kind = kind_of(results[0])
     times = {
         result["shape"]["frames"]: {timing["contender"]: timing["ms"] for timing in result["timings"]}
         for result in results
-        if {**result["shape"], "frames": 0} == kind
+        if kind_of(result) == kind
     }
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(f"One attention call on {reports[0]['system']['device']}")

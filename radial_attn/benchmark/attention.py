@@ -1,7 +1,7 @@
 """One attention call, timed on dense attention, on peers with the same mask, and on our backends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from radial_attn.backends.flashinfer import planned_wrapper
 from radial_attn.backends.machine import arch_of
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.timing import interleaved_medians
+from radial_attn.benchmark.tolerance.calls import Choices, adaptive_call
 from radial_attn.errors import BackendError, InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
@@ -38,15 +39,16 @@ class Shape:
     head_dim: int = 128
     decay_factor: float | None = None
     block_size: int = 128
-    density: float | None = None
+    density: float | None = None  # with a tolerance, the ceiling
+    tolerance: float | None = None
 
     @property
     def grid(self) -> TokenGrid:
         return TokenGrid(self.frames, self.tokens_per_frame, self.text_tokens)
 
     def blocks(self) -> BlockLayout | AdaptiveRule:
-        given = {name: getattr(self, name) for name in ("pattern", "decay_factor", "block_size", "density")}
-        settings = Settings(**given)
+        names = "pattern", "decay_factor", "block_size", "density", "tolerance"
+        settings = Settings(**{name: getattr(self, name) for name in names})
         check_tokens(self.grid.tokens)
         selector = settings.mask.prepare(self.grid, settings)
         if isinstance(selector, AdaptiveSelector):
@@ -67,12 +69,14 @@ SHAPES = {
     "hunyuan-4x": Shape(128, 3840, 0, 24, "hunyuan"),
     "small": Shape(24, 512, 0, 2, "wan", head_dim=64),
 }
-CONTENDERS = ("dense", "flex", "flashinfer-fa2", "flashinfer-fa3", *BACKENDS)
+CONTENDERS = ("dense", "flex", "flashinfer-fa2", "flashinfer-fa3", *BACKENDS, "auto")
+ALONE = "{} alone"  # the row of a backend at the ceiling's density, with no tolerance
 
 
-def default_contenders(device: torch.device) -> list[str]:
-    """All of them, but on a GPU not plain torch, which takes seconds a call."""
-    return [name for name in CONTENDERS if device.type != "cuda" or name not in BACKENDS or BACKENDS[name].gpu_kernels]
+def default_contenders(device: torch.device, tolerance: float | None) -> list[str]:
+    """On a GPU, plain torch is left out, as it takes seconds a call. Only under a tolerance can `auto` run dense."""
+    names = [name for name in CONTENDERS if name != "auto" or tolerance is not None]
+    return [name for name in names if device.type != "cuda" or name not in BACKENDS or BACKENDS[name].gpu_kernels]
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,7 @@ class ShapeResult:
     timings: list[Timing]
     skipped: dict[str, str]  # contender -> why
     choosing_ms: float | None = None  # all of adaptive attention but its last kernel
+    check_ms: dict[str, float] = field(default_factory=dict)  # contender -> what a tolerance adds to its ceiling alone
 
 
 def measure_shape(
@@ -110,7 +115,6 @@ def measure_shape(
     if backward and isinstance(blocks, AdaptiveRule):
         raise InputError("adaptive attention has no gradients; leave out --backward")
     layout = blocks if isinstance(blocks, BlockLayout) else None
-    density = blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(tokens, tokens)
     generator = torch.Generator(device).manual_seed(0)
     size = 1, tokens, shape.heads, shape.head_dim
     q, k, v = (
@@ -118,9 +122,14 @@ def measure_shape(
     )
     out_grad = torch.randn(size, generator=generator, device=device, dtype=dtype) if backward else None
     calls, checks, skipped = {}, {}, {}
-    for contender in dict.fromkeys(("dense", *contenders)):
+    rows = {contender: (contender, shape) for contender in ("dense", *contenders)}
+    if shape.tolerance is not None and shape.density is not None:
+        rows |= {ALONE.format(one): (one, replace(shape, tolerance=None)) for one in contenders if one != "dense"}
+    for row, (contender, own) in rows.items():
+        if contender in skipped:
+            continue
         try:
-            call = _prepare(contender, q, k, v, blocks)
+            call = _prepare(contender, q, k, v, own)
             if out_grad is not None:
                 call = partial(_with_backward, call, (q, k, v), out_grad)
             if contender != "dense":
@@ -129,20 +138,35 @@ def measure_shape(
         except Exception as error:  # one peer's failure should not cost the others' figures
             if contender == "dense":
                 raise
-            skipped[contender] = str(error) if isinstance(error, BackendError) else one_line(error)
+            skipped[row] = str(error) if isinstance(error, BackendError) else one_line(error)
             continue
-        calls[contender] = call
-        checks[contender] = relative_error(out, q, k, v, None if contender == "dense" else layout), extra
+        calls[row] = call
+        checks[row] = relative_error(out, q, k, v, None if contender == "dense" else layout), extra
         del out
 
     times = interleaved_medians(calls, device, seconds)
     dense_flops = (14 if backward else 4) * tokens**2 * shape.heads * shape.head_dim
+    densities = {row: _density(*rows[row], q, k, v) for row in times if row != "dense"}
     timings = []
-    for contender, ms in times.items():
-        flops = dense_flops * (1 if contender == "dense" else density)
-        timings.append(Timing(contender, ms, flops / ms / 1e9, times["dense"] / ms, *checks[contender]))
-    choosing_ms = _choosing_ms(q, k, v, blocks, seconds) if isinstance(blocks, AdaptiveRule) else None
-    return ShapeResult(name, shape, backward, density, timings, skipped, choosing_ms)
+    for row, ms in times.items():
+        flops = dense_flops * densities.get(row, 1)
+        timings.append(Timing(row, ms, flops / ms / 1e9, times["dense"] / ms, *checks[row]))
+    choosing_ms = None
+    if isinstance(blocks, AdaptiveRule) and shape.tolerance is None:
+        choosing_ms = _choosing_ms(q, k, v, blocks, seconds)
+    capped = [row for row in times if ALONE.format(row) in times and densities[row] < 1]
+    check_ms = {row: times[row] - times[ALONE.format(row)] for row in capped}
+    density = next(iter(densities.values())) if densities else _density("auto", shape, q, k, v)
+    return ShapeResult(name, shape, backward, density, timings, skipped, choosing_ms, check_ms)
+
+
+def _density(backend: str, shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> float:
+    """The share of blocks that a call keeps. Under a tolerance, only a call can tell."""
+    if shape.tolerance is not None:
+        call = adaptive_call(shape.grid, backend, shape.tolerance, shape.density)
+        return Choices.of(call(q, k, v, shape.head_dim**-0.5).checks).density
+    blocks = shape.blocks()
+    return blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(q.shape[1], k.shape[1])
 
 
 def _choosing_ms(q: Tensor, k: Tensor, v: Tensor, rule: AdaptiveRule, seconds: float) -> float:
@@ -172,16 +196,20 @@ def _with_extra_memory(call: Call, q: Tensor) -> tuple[Tensor, float | None]:
     return out, (torch.cuda.max_memory_allocated() - before - results * q.nbytes) / (3 * q.nbytes)
 
 
-def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout | AdaptiveRule) -> Call:
+def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, shape: Shape) -> Call:
     if contender == "dense":
         return partial(dense_attention, q, k, v)
+    layout, is_ours = shape.blocks(), contender == "auto" or contender in BACKENDS
     if isinstance(layout, AdaptiveRule):
-        if contender not in BACKENDS:
+        if not is_ours:
             raise BackendError("it has no adaptive attention")
-        return partial(adaptive_attention, q, k, v, **vars(layout), backend=contender)
+        call = partial(adaptive_attention, q, k, v, trailing=shape.text_tokens, backend=contender)
+        if shape.tolerance is None:
+            return partial(call, density=layout.density)
+        return partial(call, density=shape.density, tolerance=shape.tolerance, grid=shape.grid)
     if contender == "flex":
         return _flex(q, k, v, layout)
-    if contender in BACKENDS:
+    if is_ours:
         return partial(sparse_attention, q, k, v, layout, backend=contender)
     return _bare_flashinfer(q, k, v, layout, contender.removeprefix("flashinfer-"))
 

@@ -14,13 +14,15 @@ from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_bl
 from radial_attn.adapters.fp8 import check_fp8, quantize_linears
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.stopwatch import time_call
+from radial_attn.benchmark.tolerance.ceilings import with_usual_ceilings
 from radial_attn.errors import BackendError, InputError
 from radial_attn.families import FAMILIES, PRESETS, Preset
+from radial_attn.masks import RADIAL
 from radial_attn.runtime.settings import Settings
 
 
 class Variant(NamedTuple):
-    """One row of the table. With no backend, the model is not patched."""
+    """One row of the table. With no backend, the model is not patched. With no quality, it runs the radial mask."""
 
     backend: str | None
     compiled: bool
@@ -43,13 +45,15 @@ VARIANTS = {
 @dataclass(frozen=True)
 class RunTime:
     variant: str
-    dense_s: float  # one forward in a step of the warm-up, which is dense unless `quality` gives it a density
+    dense_s: float  # one forward in a step of the warm-up, which is dense unless `quality` gives it a tolerance
     sparse_s: float | None  # one forward in a sparse step
     denoising_s: float  # those two, weighted by the schedule
     speedup: float
     peak_gib: float | None
     backend: str | None
     warmup_steps: int
+    ceiling: float | None  # on a level's density, in place of what real weights would let it choose
+    warmup_ceiling: float | None
 
 
 @dataclass(frozen=True)
@@ -86,13 +90,16 @@ def measure_model(
         progress(name)
         if variant.fp8:
             quantize_linears(model)
-        warmup = _warmup_steps(preset, variant.quality) if variant.backend else steps
+        settings = _settings(preset, variant.quality)
+        warmup = len(settings.warmup_steps(steps)) if variant.backend else steps
         first, sparse, peak, ran_on = _time_variant(model, inputs, preset, variant, device)
         total = forwards * (warmup * first + (steps - warmup) * (sparse or first))
         speedup = runs[0].denoising_s / total if runs else 1.0
-        runs.append(RunTime(name, first, sparse, total, speedup, peak, ran_on, warmup))
+        ceilings = (settings.density, settings.warmup_density) if variant.quality else (None, None)
+        runs.append(RunTime(name, first, sparse, total, speedup, peak, ran_on, warmup, *ceilings))
     size = preset.height, preset.width, preset.frames
-    return ModelResult(preset.name, size, steps, _warmup_steps(preset, None), forwards, runs, skipped)
+    dense_steps = len(_settings(preset, None).warmup_steps(steps))
+    return ModelResult(preset.name, size, steps, dense_steps, forwards, runs, skipped)
 
 
 def forwards_per_step(preset: Preset) -> int:
@@ -101,8 +108,9 @@ def forwards_per_step(preset: Preset) -> int:
     return 1 if preset.guidance <= 1 else 2 if benchmark is None else benchmark.forwards_per_step
 
 
-def _warmup_steps(preset: Preset, quality: str | None) -> int:
-    return len(Settings(quality=quality).filled_from(preset.settings).warmup_steps(preset.steps))
+def _settings(preset: Preset, quality: str | None) -> Settings:
+    """Those of a level with its ceilings, or else of the radial mask."""
+    return with_usual_ceilings(Settings(quality=quality).filled_from(preset.settings), preset.grid().video_tokens)
 
 
 def _time_variant(
@@ -131,9 +139,11 @@ def _time_variant(
                     compile_block(block)
                     stack.callback(uncompile_block, block)
             return forward(), None, max(peaks, default=None), None
-        handle = apply(
-            model, preset=preset.name, backend=variant.backend, compile=variant.compiled, quality=variant.quality
-        )
+        method: dict[str, Any] = {"pattern": RADIAL}
+        if variant.quality is not None:
+            level = _settings(preset, variant.quality)
+            method = {name: getattr(level, name) for name in ("quality", "density", "warmup_density")}
+        handle = apply(model, preset=preset.name, backend=variant.backend, compile=variant.compiled, **method)
         stack.enter_context(handle)
         handle.set_step(0, preset.steps)
         first = forward()

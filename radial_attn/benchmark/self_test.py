@@ -9,7 +9,11 @@ from torch import Tensor
 from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.benchmark.accuracy import relative_error
+from radial_attn.benchmark.attention import dense_attention
+from radial_attn.benchmark.tolerance.calls import Choices, adaptive_call, true_error
+from radial_attn.benchmark.tolerance.hard_heads import HEAD_DIM, hard_heads
 from radial_attn.errors import one_line
+from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.masks.adaptive.arrangement import arrange
 from radial_attn.masks.adaptive.kernels.method import BLOCK
@@ -20,6 +24,7 @@ from radial_attn.ops.recall import sampled_recall
 
 _EXACT_LIMIT, _QUANTIZED_LIMIT = 0.005, 0.05
 _ADAPTIVE_LIMIT = 0.6  # against dense attention. Noise has no structure, and gives about 0.45.
+_TOLERANCE, _SIDES, _HEADS = 0.05, (8, 16, 16), ("clustered", "itself", "retrieval")  # for each kind of choice
 
 
 class Verdict(NamedTuple):
@@ -51,6 +56,8 @@ def check_on_this_machine(backend: Backend[Any], problem: Problem) -> Verdict:
             and not adaptive_agrees(backend, q, k, v, 2 * limit)
         ):
             return Verdict(True, "FAILED: its adaptive attention is wrong; do not use quality or pattern='adaptive'")
+        if Feature.ADAPTIVE in backend.features and not tolerance_holds(backend, problem):
+            return Verdict(True, "FAILED: it does not hold a tolerance; do not use quality or tolerance")
     except Exception as failure:
         return Verdict(True, f"FAILED: {one_line(failure)}")
     return Verdict(False, f"ok, error {error:.1e} against float32")
@@ -74,3 +81,13 @@ def adaptive_agrees(backend: Backend[Any], q: Tensor, k: Tensor, v: Tensor, limi
         replace(part, tiles=None).attend(BACKENDS["reference"], scale, want)
     agrees = (got.float() - want).norm() < limit * want.float().norm()
     return bool(agrees) and relative_error(got, q, k, v, None) < _ADAPTIVE_LIMIT
+
+
+def tolerance_holds(backend: Backend[Any], problem: Problem) -> bool:
+    """Whether a call on synthetic heads skips blocks, and still stays near its tolerance."""
+    q, k, v = hard_heads(_HEADS, _SIDES, dtype=problem.dtype)  # on the CPU, so that every machine gets the same ones
+    q, k, v = (x.to(problem.device) for x in (q, k, v))
+    grid = TokenGrid(_SIDES[0], _SIDES[1] * _SIDES[2])
+    attended = adaptive_call(grid, backend.name, _TOLERANCE)(q, k, v, HEAD_DIM**-0.5)
+    error = float(true_error(attended.out, dense_attention(q, k, v)))
+    return error < 1.5 * _TOLERANCE and Choices.of(attended.checks).density < 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import typer
 
 from radial_attn.cli.command import Flags, flag, with_flags
 from radial_attn.cli.console import say, table
-from radial_attn.cli.flags import DENSITY, DEVICE, JSON_FILE, MASK, RUN, chosen_rows, pop_run_flags, preset_with
+from radial_attn.cli.flags import DEVICE, JSON_FILE, MASK, RUN, chosen_rows, pop_run_flags, preset_with
 from radial_attn.errors import InputError, positive_number, whole_number
 from radial_attn.generation.options import Dtype
 from radial_attn.io.files import check_writable, write_json
@@ -30,7 +31,15 @@ _FLAGS: dict[str, Flags] = {
         "heads": flag(int | None, "Override the shape's number of heads."),
         **MASK,
         "pattern": flag(str | None, "Override the shape's mask.", metavar="wan|hunyuan|adaptive"),
-        "density": DENSITY,
+        "density": flag(
+            float | None,
+            "The largest fraction of blocks to compute, or with --tolerance a ceiling on the mean. Default for "
+            "adaptive: 0.15.",
+        ),
+        "tolerance": flag(
+            float | None,
+            "Time adaptive attention under this tolerance. With --density, also show what its check costs.",
+        ),
         "backward": flag(bool, "Time the forward and the backward pass together.", "--backward"),
         "seconds": flag(float, "How long to time each kernel on each shape."),
     },
@@ -99,7 +108,7 @@ def bench(
     for name in run:
         what = f"--{name}" if name in ("steps", "guidance") else "a video's size"
         raise InputError(f"{what} goes with --model; for attention alone, use --shape")
-    contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device)
+    contenders = chosen_rows(only, CONTENDERS) if only else default_contenders(device, flags["tolerance"])
     names = shape or (_GPU_SHAPES if device.type == "cuda" else ("small",))
     for name, one in {name: _shape(name, changes) for name in names}.items():
         result = measure_shape(name, one, contenders, device, precision, seconds, backward)
@@ -120,7 +129,7 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
             raise InputError(
                 f"unknown shape {name!r}; use FRAMESxTOKENS[+TEXT] or one of {', '.join(SHAPES)}"
             ) from None
-    shape = replace(shape, **changes)
+    shape = replace(shape, **({"pattern": "adaptive"} if "tolerance" in changes else {}) | changes)
     if whole_number("--heads", shape.heads) > _MAX_HEADS:
         raise InputError(f"--heads must be at most {_MAX_HEADS:,}, not {shape.heads:,}")
     shape.blocks()  # raises for an invalid shape before any timing starts
@@ -130,9 +139,10 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
 def _shape_table(result: ShapeResult) -> str:
     shape = result.shape
     text = f" + {shape.text_tokens}" if shape.text_tokens else ""
+    method = f"{shape.pattern} pattern" if shape.tolerance is None else f"tolerance {shape.tolerance:g}"
     title = (
         f"{result.name}: {shape.frames} x {shape.tokens_per_frame}{text} tokens, {shape.heads} heads of "
-        f"{shape.head_dim}, {shape.pattern} pattern, density {result.density:.3f}"
+        f"{shape.head_dim}, {method}, density {result.density:.3f}"
     ) + (", forward and backward" if result.backward else "")
     rows = [
         (
@@ -146,13 +156,22 @@ def _shape_table(result: ShapeResult) -> str:
         for t in result.timings
     ]
     lines = table(title, [("", "ms", "TFLOP/s", "speed-up", "error", "extra memory"), *rows], result.skipped)
-    if result.choosing_ms is None:
-        return lines
-    return (
-        f"{lines}\n  Ordering, choosing and summarising take {result.choosing_ms:.2f} ms of that, or "
-        f"{result.choosing_ms / result.timings[0].ms:.1%} of a dense call.\n"
-        "  This error is against dense attention, on noise. `radial-attn fidelity` measures it on real activations."
-    )
+    return "\n  ".join([lines, *_adaptive_notes(result)]) if shape.pattern == "adaptive" else lines
+
+
+def _adaptive_notes(result: ShapeResult) -> Iterator[str]:
+    def cost(ms: float) -> str:
+        return f"{ms:.2f} ms of that, or {ms / result.timings[0].ms:.2%} of a dense call."
+
+    if result.choosing_ms is not None:
+        yield f"Ordering, choosing and summarising take {cost(result.choosing_ms)}"
+    elif result.shape.density is None:
+        yield "Noise has no blocks to spare, so this times a call that falls back to dense. --density caps it."
+    else:
+        yield f"A row that says alone runs at a density of {result.shape.density:g}, with no tolerance."
+    for contender, ms in result.check_ms.items():
+        yield f"On {contender}, the check takes {cost(ms)}"
+    yield "This error is against dense attention, on noise. `radial-attn fidelity` measures it on real activations."
 
 
 def _model_table(result: ModelResult) -> str:
@@ -174,7 +193,21 @@ def _model_table(result: ModelResult) -> str:
         )
         for run in result.runs
     ]
-    return table(title, [header, *rows], result.skipped)
+    notes = [
+        f"  {run.variant} is capped at a density of {run.ceiling:.3f}"
+        + (
+            ", after a dense warm-up."
+            if run.warmup_ceiling is None
+            else f", and {run.warmup_ceiling:.3f} in the warm-up."
+        )
+        for run in result.runs
+        if run.ceiling is not None
+    ]
+    why = (
+        "Random weights attend like noise, on which a tolerance runs dense. So each level pays for its probes, and is "
+        "capped at the density that its tolerance takes on V-JEPA 2, a video encoder. Your model may take more."
+    )
+    return "\n".join([table(title, [header, *rows], result.skipped), *([why, *notes] if notes else ())])
 
 
 def _or(value: float | None, form: str) -> str:

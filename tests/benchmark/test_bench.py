@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from radial_attn import InputError, radial_layout
+from radial_attn import InputError, apply, radial_layout
 from radial_attn.backends import BACKENDS, Problem
+from radial_attn.benchmark import denoising
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.denoising import VARIANTS, measure_model
 from radial_attn.benchmark.self_test import adaptive_agrees
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
+from radial_attn.masks.adaptive.usual import usual_densities
 from tests import oracle
 from tests.benchmark.presets import TINY, tiny_preset
 from tests.contract import DEVICE, INTERPRETER_NOISE
@@ -47,6 +49,20 @@ def test_the_adaptive_pattern(tmp_path, capsys):
     assert 0.1 < result["timings"][1]["error"] < 1 and f"summarising take {result['choosing_ms']:.2f} ms" in text
 
 
+def test_a_tolerance_is_timed_beside_its_ceiling_alone(tmp_path, capsys):
+    def run(flags):
+        words = f"bench --shape 4x256 --heads 1 --tolerance 0.03 --seconds 0.001 --only reference {flags}".split()
+        assert main([*words, "--json", str(tmp_path / "bench.json")]) == 0
+        (result,) = json.loads((tmp_path / "bench.json").read_text())["results"]
+        return result, {timing["contender"]: timing["ms"] for timing in result["timings"]}
+
+    result, ms = run("")
+    assert (result["density"], list(ms), result["check_ms"]) == (1, ["dense", "reference"], {})
+    result, ms = run("--density 0.25")
+    assert result["density"] <= 0.25 and result["check_ms"] == {"reference": ms["reference"] - ms["reference alone"]}
+    assert f"{result['check_ms']['reference'] / ms['dense']:.2%} of a dense call" in capsys.readouterr().out
+
+
 def test_the_error_notices_a_wrong_mask():
     layout = radial_layout(12, 128, pattern="hunyuan")
     q, k, v = torch.randn(3, 1, layout.tokens, 3, 8, generator=torch.Generator().manual_seed(0))
@@ -63,6 +79,8 @@ def test_the_error_notices_a_wrong_mask():
         ("--shape 9000x9000", "over the limit"),
         ("--pattern adaptive --backward", "no gradients"),
         ("--pattern adaptive --decay-factor 1", "decay_factor"),
+        ("--tolerance -1", "tolerance is a relative error"),
+        ("--tolerance 0.03 --pattern wan", "tolerance does not apply"),
         ("--heads 0", "--heads"),
         ("--seconds nan", "--seconds"),
         ("--only cudnn", "unknown row"),
@@ -85,10 +103,17 @@ def test_bad_flags_get_one_line(arguments, cause, capsys):
 def test_a_level_of_quality_has_its_own_warm_up(monkeypatch):
     monkeypatch.setitem(VARIANTS, "fast", VARIANTS["fast"]._replace(compiled=False))
     preset = tiny_preset("wan2.1-14b", steps=5, guidance=1.0)
+    handles = []
+    monkeypatch.setattr(denoising, "apply", lambda *a, **k: handles.append(apply(*a, **k)) or handles[0])
     result = measure_model(preset, ["fast"], torch.device("cpu"), torch.bfloat16, print)
     _, fast = result.runs
     assert (result.dense_steps, fast.warmup_steps, fast.backend) == (2, 1, "reference")
     assert fast.denoising_s == pytest.approx(fast.dense_s + 4 * fast.sparse_s)
+    settings = handles[0].report().settings
+    usual = [
+        usual_densities(own.tolerance, preset.grid().video_tokens).mean for own in (settings, settings.in_warmup())
+    ]
+    assert [fast.ceiling, fast.warmup_ceiling] == [settings.density, settings.warmup_density] == usual
 
 
 @pytest.mark.parametrize(("name", "forwards"), [("wan2.1-14b", 2), ("hunyuan", 1)])
@@ -148,6 +173,18 @@ def test_doctor_notices_an_error_of_one_percent(capsys, monkeypatch):
     monkeypatch.setattr(BACKENDS["reference"], "forward", slightly_wrong)
     assert main(["doctor"]) == 1
     assert "reference   FAILED: error 1.0e-02" in capsys.readouterr().out
+
+
+def test_doctor_notices_a_tolerance_that_does_not_hold(capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    forward = BACKENDS["reference"].forward
+
+    def wrong_in_that_check(plan, q, *rest, **more):  # the others have another length
+        return forward(plan, q * (0.3 if q.shape[1] == 2048 else 1), *rest, **more)
+
+    monkeypatch.setattr(BACKENDS["reference"], "forward", wrong_in_that_check)
+    assert main(["doctor"]) == 1
+    assert "reference   FAILED: it does not hold a tolerance" in capsys.readouterr().out
 
 
 @INTERPRETER_NOISE

@@ -15,6 +15,10 @@ from radial_attn.io.files import check_writable, write_json
 
 FORMAT_VERSION = 1
 _SECONDS = 0.5  # for each part that is timed
+_BASIS = (
+    "A tolerance's density depends on the weights. These densities and ranges rest on what it took on V-JEPA 2, a "
+    "video encoder and not a diffusion model. Your model may take more; the report of a run has the true density."
+)
 _FLAGS: dict[str, Flags] = {
     "Main options": {"quality": QUALITY, "model": flag(str | None, "The name of a preset."), **RUN},
     "Attention": ATTENTION,
@@ -40,7 +44,8 @@ def estimate(
 ) -> None:
     """Predict the speed-up of a --quality level or other setting, without downloading weights.
 
-    Without --quality, --pattern or --density, it shows every quality level and the radial mask.
+    Without --quality, --tolerance, --pattern or --density, it shows every quality level and the radial mask. What a
+    tolerance gains depends on the weights, so it gets a range.
     """
     import torch
 
@@ -85,12 +90,15 @@ def estimate(
             f"{row.seconds:.1f}",
             f"{row.attention_seconds / row.seconds:.0%}",
             f"{row.speedup:.2f}x",
+            "{:.2f}x to {:.2f}x".format(*row.speedup_range) if row.speedup_range else "-",
         )
         for row in rows
     ]
-    typer.echo(table(title, [("", "density", "denoising s", "in attention", "speed-up"), *cells], {}))
+    typer.echo(table(title, [("", "density", "denoising s", "in attention", "speed-up", "range"), *cells], {}))
     for note in dict.fromkeys(row.note for row in rows if row.note):
         typer.echo(f"  {', '.join(row.setting for row in rows if row.note == note)}: {note}")
+    if any(row.speedup_range for row in rows):
+        typer.echo(_BASIS)
     typer.echo("Loading, text encoding, compiling and decoding come on top, and gain nothing.")
     if json_file is not None:
         record = {"kind": "estimate", "model": preset.name, **run, "source": costs.source}
@@ -102,7 +110,11 @@ def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:
     from radial_attn.masks.adaptive.levels import LEVELS
 
     given = {name: value for name, value in flags.items() if value is not None}
-    if given.keys() & {"quality", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:
-        return {given.get("pattern") or given.get("quality") or "radial": attention_settings(given)}
+    if given.keys() & {"quality", "tolerance", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:
+        settings = attention_settings(given)
+        settings = settings.or_default_level() if "warmup_density" in given else settings
+        if settings.tolerance is not None:
+            return {f"tolerance {settings.tolerance:g}": settings}
+        return {given.get("pattern") or settings.quality or "radial": settings}
     levels = {level: attention_settings({**given, "quality": level}) for level in reversed(list(LEVELS))}
-    return {"radial": attention_settings(given), **levels}
+    return {"radial": attention_settings({**given, "pattern": "radial"}), **levels}

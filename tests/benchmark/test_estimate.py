@@ -14,6 +14,7 @@ from radial_attn.benchmark.estimate.schedule import estimate
 from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.cli import main
 from radial_attn.families import PRESETS
+from radial_attn.masks.adaptive.usual import usual_densities
 from radial_attn.runtime import Settings
 from tests.benchmark.presets import tiny_preset
 
@@ -43,12 +44,14 @@ def test_the_calculation_lands_near_what_bench_measured(run, model, stock, patch
 
 
 @pytest.mark.parametrize(
-    ("model", "measured"),  # seconds from docs/performance.md: stock, best, balanced, fast, and fast with fp8 linears
+    ("model", "measured"),  # seconds that `bench` measured: stock, then each pair of densities, and the last with fp8
     [("hunyuan", [1568, 485, 332, 274, 228]), ("wan2.1-14b", [1222, 622, 491, 441, 336])],
 )
-def test_so_does_that_of_the_levels(run, model, measured):
-    rows, fp8 = run(f"--model {model} --compile"), run(f"--model {model} --compile --quality fast --fp8-linears")
-    calculated = [*(rows[name] for name in ("stock", "best", "balanced", "fast")), fp8["fast"]]
+def test_so_does_that_of_adaptive_attention(run, model, measured):
+    flags = f"--model {model} --compile --pattern adaptive --dense-steps 0.2 --density"
+    densities = "0.3", "0.15 --warmup-density 0.5", "0.1 --warmup-density 0.3", "0.1 --warmup-density 0.3 --fp8-linears"
+    runs = [run(f"{flags} {own}") for own in densities]
+    calculated = [runs[0]["stock"], *(rows["adaptive"] for rows in runs)]
     assert [row["seconds"] for row in calculated] == pytest.approx(measured, rel=0.07)
 
 
@@ -59,6 +62,18 @@ def test_with_no_setting_it_shows_the_preset_and_every_level(run, capsys):
     text = capsys.readouterr().out
     assert f"{rows['fast']['speedup']:.2f}x" in text and "calculated for an H200" in text
     assert run("--model wan2.2-a14b --steps 8")["stock"]["seconds"] == pytest.approx(4 * rows["stock"]["seconds"])
+
+
+def test_a_tolerance_gets_a_range_which_a_ceiling_clips(run, capsys):
+    usual, flags = usual_densities(0.02, 75_600), "--model wan2.1-14b --tolerance 0.02"
+    stock, row = run(flags).values()
+    slow, quick = row["speedup_range"]
+    assert [row["density"], *row["density_range"]] == [usual.mean, usual.low, usual.high]
+    assert slow < row["speedup"] < quick and stock["speedup_range"] is None
+    text = capsys.readouterr().out
+    assert f"{slow:.2f}x to {quick:.2f}x" in text and "V-JEPA 2" in text
+    capped = run(f"{flags} --density {usual.mean}")["tolerance 0.02"]
+    assert capped["density_range"] == [usual.low, usual.mean] and slow < capped["speedup_range"][0] < row["speedup"]
 
 
 def test_a_clip_that_is_too_short_gains_nothing_and_says_why(run, capsys):
@@ -92,16 +107,17 @@ class CountedCosts:
         return 1
 
     def sparse(self, settings, selector):
-        return selector.density
+        return selector.density if settings.tolerance is None else settings.density
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
-        {"dense_steps": 1.0},
-        {"quality": "fast", "dense_layers": 2, "dense_last_steps": 1},
-        {"quality": "fast", "density": 0.2},  # `auto` runs this warm-up dense
+        {"pattern": "radial"},
+        {"pattern": "radial", "dense_steps": 1.0},
+        {"pattern": "adaptive", "warmup_density": 0.3, "dense_steps": 0.2, "dense_layers": 2, "dense_last_steps": 1},
+        {"pattern": "adaptive", "warmup_density": 0.95, "dense_steps": 1},  # `auto` runs this warm-up dense
+        {"quality": "fast", "density": 0.0625, "warmup_density": 0.125},  # noise takes all that a ceiling allows
         {"pattern": "adaptive", "warmup_density": 0.4, "dense_steps": 2},
     ],
 )

@@ -23,6 +23,7 @@ from radial_attn.benchmark.environment import describe_system
 from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.benchmark.timing import interleaved_medians
 from radial_attn.errors import InputError, one_line
+from radial_attn.masks import RADIAL
 from radial_attn.masks.base import Selector
 from radial_attn.runtime import Runtime
 from radial_attn.runtime.settings import Settings
@@ -55,11 +56,13 @@ class MeasuredCosts:
         return self._dense(backend)
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
-        mask = {name: getattr(settings, name) for name in ("pattern", "decay_factor", "density", "block_size")}
+        names = "pattern", "decay_factor", "density", "tolerance", "block_size"
+        mask = {name: getattr(settings, name) for name in names}
         return self._time_runtime(**mask, backend=settings.backend, dense_steps=0, dense_layers=0)
 
     def _time_dense(self, backend: str) -> float:
-        return self._time_runtime(backend=backend, dense_steps=1.0, quantize_dense=not self.backend(backend).exact)
+        is_quantized = not self.backend(backend).exact
+        return self._time_runtime(pattern=RADIAL, backend=backend, dense_steps=1.0, quantize_dense=is_quantized)
 
     def _time_runtime(self, **settings: Any) -> float:
         grid = self.work.grid

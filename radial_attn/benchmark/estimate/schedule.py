@@ -4,12 +4,14 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import attrgetter
 
 import torch
 
 from radial_attn.backends import Problem
 from radial_attn.benchmark.denoising import forwards_per_step
 from radial_attn.benchmark.estimate.workload import Costs, Workload
+from radial_attn.benchmark.tolerance.ceilings import with_usual_ceilings
 from radial_attn.runtime.route import Route
 from radial_attn.runtime.routes import Routes
 from radial_attn.runtime.schedule import stage_of_step
@@ -23,6 +25,9 @@ class Estimate:
     Attributes:
         density: That of the steps after the warm-up, or None if they run dense.
         note: Why there is no density.
+        density_range: Under a tolerance, the lowest and the highest of its usual densities. The fields above are for
+            the mean one.
+        speedup_range: The lower and the higher of the speed-ups at those two.
     """
 
     setting: str
@@ -31,6 +36,8 @@ class Estimate:
     speedup: float
     density: float | None = None
     note: str | None = None
+    density_range: tuple[float, float] | None = None
+    speedup_range: tuple[float, float] | None = None
 
 
 def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8: bool = False) -> list[Estimate]:
@@ -39,12 +46,23 @@ def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8
     calls = len(work.depths) * preset.steps * forwards_per_step(preset)
     attention = calls * costs.stock()
     stock = attention + calls * costs.rest(False, False)
+
+    def at(name: str, own: Settings, usual: str) -> Estimate:
+        capped = with_usual_ceilings(own, work.grid.video_tokens, attrgetter(usual))
+        mean, density, note = _mean_attention(work, costs, capped)
+        seconds = calls * (mean + costs.rest(own.compile, fp8))
+        return Estimate(name, seconds, calls * mean, stock / seconds, density, note)
+
     rows = [Estimate("stock", stock, attention, 1.0)]
     for name, given in settings.items():
         own = given.filled_from(preset.settings)
-        mean, density, note = _mean_attention(work, costs, own)
-        seconds = calls * (mean + costs.rest(own.compile, fp8))
-        rows.append(Estimate(name, seconds, calls * mean, stock / seconds, density, note))
+        row = at(name, own, "mean")
+        if own.tolerance and row.density is not None:
+            low, high = at(name, own, "low"), at(name, own, "high")
+            speedups = sorted(one.speedup for one in (low, row, high))  # timings of near densities may change places
+            densities = low.density or 1.0, high.density or 1.0
+            row = replace(row, density_range=densities, speedup_range=(speedups[0], speedups[-1]))
+        rows.append(row)
     return rows
 
 
@@ -68,4 +86,4 @@ def _mean_attention(work: Workload, costs: Costs, settings: Settings) -> tuple[f
     mean = statistics.fmean(map(seconds, calls))
     if routes.no_gain or routes.sparse not in calls:
         return mean, None, routes.no_gain or "the warm-up or the dense layers cover the whole run"
-    return mean, routes.selector.density, None
+    return mean, routes.selector.density if settings.tolerance is None else settings.density, None

@@ -63,4 +63,7 @@ class Costs(Protocol):
         """Self-attention over every block, on one of our backends."""
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
-        """Self-attention over the blocks of a selector that was prepared with these settings."""
+        """Self-attention over the blocks of a selector that was prepared with these settings.
+
+        A tolerance runs at its ceiling.
+        """

@@ -64,7 +64,7 @@ def forward_calls(preset: Preset, backend: str) -> Calls:
 
     def forward(**settings: Any) -> Callable[[], object]:
         model = random_transformer(preset, DEVICE, DTYPE)
-        apply(model, preset=preset.name, backend=backend, dense_steps=0, **settings)
+        apply(model, preset=preset.name, pattern="radial", backend=backend, dense_steps=0, **settings)
         return partial(model, **random_inputs(preset, model.config, DEVICE, DTYPE))
 
     return {"plain": forward(), "far field": forward(far_field=True), "measure": forward(measure=True)}

@@ -1,4 +1,4 @@
-"""Add radial attention to a diffusers script: one call, before the pipeline runs."""
+"""Add sparse attention to a diffusers script: one call, before the pipeline runs."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def main(model: str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", device: str = "cuda", 
     vae = AutoencoderKLWan.from_pretrained(model, subfolder="vae")  # stays in float32
     pipe = WanPipeline.from_pretrained(model, vae=vae, torch_dtype=torch.bfloat16).to(device)
 
-    handle = radial_attn.apply(pipe)
+    handle = radial_attn.apply(pipe)  # quality="balanced"; pattern="radial" gives the published mask
 
     frames = pipe(prompt="A fox trots through fresh snow at sunrise", **size).frames[0]
     export_to_video(frames, "fox.mp4", fps=16)

@@ -102,12 +102,10 @@ def test_plot_lengths(run):
 @pytest.mark.slow
 def test_quality_builtin(run, capsys):
     size = {"height": 256, "width": 256, "frames": 33, "steps": 2, "backend": "reference"}
-    run("quality_builtin", run_name="imported")["main"](
-        1, Path(), ["far-field", "calibrated", "adaptive-0.2", "fast"], **size
-    )
+    run("quality_builtin", run_name="imported")["main"]([0], Path(), ["far-field", "calibrated", "fast"], **size)
     rows = rows_of(capsys.readouterr().out)
     assert rows["dense"][0] == float("inf") > rows["far-field"][0] > rows["plain"][0]
-    assert rows["fast"][2] > rows["adaptive-0.2"][2]  # a clip this short gets more density
+    assert rows["fast-fixed"][3] == pytest.approx(rows["fast"][3], abs=0.02) and rows["fast"][3] < 0.95
 
 
 @pytest.mark.slow

@@ -92,8 +92,10 @@ def assert_same(got, want, tolerance=3e-6):
 
 
 def untimed(handle):
-    """The report's text as a compiled run would give it, with no time."""
-    return str(replace(handle.report(), attention_seconds=None))
+    """The report's text as a compiled run would give it, with no time and no error from sampled calls."""
+    report = replace(handle.report(), attention_seconds=None)
+    is_sampled = report.check is None and not report.settings.measure
+    return str(replace(report, error=None, why_unmeasured=None) if is_sampled else report)
 
 
 ADAPTIVE = {"pattern": "adaptive", "density": 0.25, "backend": "reference", "dense_steps": 0, "dense_layers": 0}

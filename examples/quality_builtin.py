@@ -95,7 +95,7 @@ def main(seeds: Sequence[int], folder: Path, only: Sequence[str] = (), jobs: int
             by_seed = list(pool.map(work, seeds))
 
     results = {name: torch.tensor([scores[name] for scores in by_seed]) for name in by_seed[0]}
-    print(f"\n{'':<16}" + "".join(f"{column:>10}" for column in (*COLUMNS, "worst PSNR")) + "  PSNR over plain")
+    print(f"\n{'':<16}" + "".join(f"{column:>10}" for column in (*COLUMNS, "worst dB")) + "  PSNR over plain")
     for name, own in results.items():
         means = "".join(f"{value:10.3f}" for value in (*own.mean(0), own[:, 0].min()))
         print(f"{name:<16}{means}  {gain(own, results['plain'])}")

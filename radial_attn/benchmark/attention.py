@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from radial_attn.backends import BACKENDS, Problem, check_backend, choose_backend
 from radial_attn.backends.base import Feature
 from radial_attn.backends.flashinfer import planned_wrapper
 from radial_attn.backends.machine import arch_of
 from radial_attn.benchmark.accuracy import relative_error
+from radial_attn.benchmark.dense import dense_attention
 from radial_attn.benchmark.timing import interleaved_medians
-from radial_attn.benchmark.tolerance.calls import Choices, adaptive_call
+from radial_attn.benchmark.tolerance.calls import CallChoices, adaptive_call
 from radial_attn.errors import BackendError, InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
@@ -164,7 +164,7 @@ def _density(backend: str, shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> flo
     """The share of blocks that a call keeps. Under a tolerance, only a call can tell."""
     if shape.tolerance is not None:
         call = adaptive_call(shape.grid, backend, shape.tolerance, shape.density)
-        return Choices.of(call(q, k, v, shape.head_dim**-0.5).checks).density
+        return CallChoices.of(call(q, k, v, shape.head_dim**-0.5).checks).density
     blocks = shape.blocks()
     return blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(q.shape[1], k.shape[1])
 
@@ -212,16 +212,6 @@ def _prepare(contender: str, q: Tensor, k: Tensor, v: Tensor, shape: Shape) -> C
     if is_ours:
         return partial(sparse_attention, q, k, v, layout, backend=contender)
     return _bare_flashinfer(q, k, v, layout, contender.removeprefix("flashinfer-"))
-
-
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """torch's fastest dense attention: cuDNN where it runs."""
-    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(order, set_priority=True):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale=scale
-        )
-    return out.transpose(1, 2)
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Call:

@@ -143,6 +143,8 @@ def _time_variant(
         if variant.quality is not None:
             level = _settings(preset, variant.quality)
             method = {name: getattr(level, name) for name in ("quality", "density", "warmup_density")}
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "radial_attn: the verdict")  # the ceiling is there to bind
         handle = apply(model, preset=preset.name, backend=variant.backend, compile=variant.compiled, **method)
         stack.enter_context(handle)
         handle.set_step(0, preset.steps)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from radial_attn.backends import BACKENDS, Problem, choose_backend
 from radial_attn.backends.stopwatch import time_call
-from radial_attn.benchmark.attention import dense_attention
+from radial_attn.benchmark.dense import dense_attention
 from radial_attn.benchmark.vjepa import Encoder, check_clips, read_clip
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid

@@ -9,8 +9,8 @@ from torch import Tensor
 from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.benchmark.accuracy import relative_error
-from radial_attn.benchmark.attention import dense_attention
-from radial_attn.benchmark.tolerance.calls import Choices, adaptive_call, true_error
+from radial_attn.benchmark.dense import dense_attention
+from radial_attn.benchmark.tolerance.calls import CallChoices, adaptive_call, true_error
 from radial_attn.benchmark.tolerance.hard_heads import HEAD_DIM, hard_heads
 from radial_attn.errors import one_line
 from radial_attn.grid import TokenGrid
@@ -90,4 +90,4 @@ def tolerance_holds(backend: Backend[Any], problem: Problem) -> bool:
     grid = TokenGrid(_SIDES[0], _SIDES[1] * _SIDES[2])
     attended = adaptive_call(grid, backend.name, _TOLERANCE)(q, k, v, HEAD_DIM**-0.5)
     error = float(true_error(attended.out, dense_attention(q, k, v)))
-    return error < 1.5 * _TOLERANCE and Choices.of(attended.checks).density < 1
+    return error < 1.5 * _TOLERANCE and CallChoices.of(attended.checks).density < 1

@@ -129,7 +129,7 @@ def _shape(name: str, changes: dict[str, Any]) -> Shape:
             raise InputError(
                 f"unknown shape {name!r}; use FRAMESxTOKENS[+TEXT] or one of {', '.join(SHAPES)}"
             ) from None
-    shape = replace(shape, **({"pattern": "adaptive"} if "tolerance" in changes else {}) | changes)
+    shape = replace(replace(shape, pattern="adaptive") if "tolerance" in changes else shape, **changes)
     if whole_number("--heads", shape.heads) > _MAX_HEADS:
         raise InputError(f"--heads must be at most {_MAX_HEADS:,}, not {shape.heads:,}")
     shape.blocks()  # raises for an invalid shape before any timing starts

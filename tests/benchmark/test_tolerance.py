@@ -9,7 +9,7 @@ import torch
 from radial_attn import TokenGrid, adaptive_attention, radial_layout, sparse_attention
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.machine import default_device, default_dtype
-from radial_attn.benchmark.attention import dense_attention
+from radial_attn.benchmark.dense import dense_attention
 from radial_attn.benchmark.tolerance import synthetic
 from radial_attn.benchmark.tolerance.encoder import OneDensity, one_density_for
 from radial_attn.benchmark.tolerance.hard_heads import KINDS, hard_heads

@@ -33,7 +33,7 @@ def true_error(out: Tensor, dense: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Choices:
+class CallChoices:
     """What one call chose under a tolerance.
 
     Attributes:
@@ -47,14 +47,14 @@ class Choices:
     checked_error: float
 
     @classmethod
-    def of(cls, checks: HeadChecks | None) -> "Choices":
+    def of(cls, checks: HeadChecks | None) -> "CallChoices":
         assert checks is not None, "a call with a tolerance returns its checks"
         error, norm, density, kind, _ = (field.cpu() for field in checks)
         kinds = {one.name.lower(): float((kind == int(one)).float().mean()) for one in Kind}
         return cls(float(density.mean()), kinds, math.sqrt(error.sum() / norm.sum()) if norm.any() else 0.0)
 
 
-def mean_kinds(calls: Sequence[Choices]) -> dict[str, float]:
+def mean_kinds(calls: Sequence[CallChoices]) -> dict[str, float]:
     """The share of all their heads that ran each `Kind`."""
     return {name: statistics.fmean(call.kinds[name] for call in calls) for name in calls[0].kinds}
 

@@ -13,9 +13,16 @@ from torch import Tensor
 
 from radial_attn.backends import choose_backend
 from radial_attn.backends.base import Feature
-from radial_attn.benchmark.attention import dense_attention
+from radial_attn.benchmark.dense import dense_attention
 from radial_attn.benchmark.timing import time_in_queue
-from radial_attn.benchmark.tolerance.calls import AdaptiveCall, Choices, adaptive_call, mean_kinds, true_error, worst
+from radial_attn.benchmark.tolerance.calls import (
+    AdaptiveCall,
+    CallChoices,
+    adaptive_call,
+    mean_kinds,
+    true_error,
+    worst,
+)
 from radial_attn.benchmark.vjepa import Encoder, check_clips, read_clip
 from radial_attn.grid import TokenGrid
 from radial_attn.masks.adaptive.rule import AdaptiveRule
@@ -31,7 +38,7 @@ class Call:
     layer: int
     error: float
     ms: float
-    choices: Choices | None  # None at a fixed density
+    choices: CallChoices | None  # None at a fixed density
 
 
 @dataclass(frozen=True)
@@ -124,7 +131,7 @@ def _queue(
     """Start a call and its scoring. The function that it returns waits for them."""
     attended, ms = time_in_queue(partial(call, *inputs), dense.device)
     error, checks = true_error(attended.out, dense), attended.checks
-    return lambda clip, layer: Call(clip, layer, float(error), ms(), None if checks is None else Choices.of(checks))
+    return lambda clip, layer: Call(clip, layer, float(error), ms(), None if checks is None else CallChoices.of(checks))
 
 
 def _rms(values: Sequence[float]) -> float:

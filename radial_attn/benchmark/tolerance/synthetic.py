@@ -10,8 +10,8 @@ from torch import Tensor
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.base import Feature
 from radial_attn.backends.machine import default_dtype
-from radial_attn.benchmark.attention import dense_attention
-from radial_attn.benchmark.tolerance.calls import Choices, adaptive_call, mean_kinds, true_error, worst
+from radial_attn.benchmark.dense import dense_attention
+from radial_attn.benchmark.tolerance.calls import CallChoices, adaptive_call, mean_kinds, true_error, worst
 from radial_attn.benchmark.tolerance.hard_heads import HEAD_DIM, KINDS, Sides, hard_heads
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
@@ -63,14 +63,14 @@ def score_hard_heads(
     calls = {tolerance: adaptive_call(grid, chosen.name, tolerance) for tolerance in tolerances}
     for name in (*KINDS, _MIXED, _MIXED_EVENLY):
         radial_errors = []
-        cases: dict[float, list[tuple[float, Choices]]] = {tolerance: [] for tolerance in calls}
+        cases: dict[float, list[tuple[float, CallChoices]]] = {tolerance: [] for tolerance in calls}
         for seed in range(seeds):
             q, k, v = _inputs(name, sides, seed, problem)
             dense = dense_attention(q, k, v)
             radial_errors.append(float(true_error(sparse_attention(q, k, v, layout, backend=chosen.name), dense)))
             for tolerance, call in calls.items():
                 attended = call(q, k, v, HEAD_DIM**-0.5)
-                cases[tolerance].append((float(true_error(attended.out, dense)), Choices.of(attended.checks)))
+                cases[tolerance].append((float(true_error(attended.out, dense)), CallChoices.of(attended.checks)))
         for tolerance, results in cases.items():
             errors, choices = zip(*results, strict=True)
             yield HeadScore(

@@ -76,7 +76,7 @@ ATTENTION: Flags = {
         "--dense_timesteps",
         metavar=_STEPS,
     ),
-    "warmup_density": flag(float | None, "With adaptive attention, like --density for the --dense-steps."),
+    "warmup_density": flag(float | None, "With adaptive attention, like --density for the --dense-steps. 1 is dense."),
     "dense_last_steps": flag(str | None, "How many of the last steps run dense.", metavar=_STEPS),
     **KERNELS,
 }

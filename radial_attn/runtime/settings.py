@@ -159,7 +159,8 @@ class Settings:
         if tolerance is None and self.warmup_density is None:  # an old pickle's level may have only a density
             tolerance = self.level_tolerance
         is_dense = not tolerance or (self.quality is not None and LEVELS[self.quality].dense_warmup)
-        if not self.dense_steps or self.always_dense or (is_dense and self.warmup_density is None):
+        is_dense = is_dense if self.warmup_density is None else self.warmup_density == 1
+        if is_dense or not self.dense_steps or self.always_dense:
             return None
         tighter = None if tolerance is None else tolerance * WARMUP_TOLERANCE
         return replace(self, tolerance=tighter, density=self.warmup_density)

@@ -31,8 +31,12 @@ _ADVANCED = {
     "pattern": _advanced(
         list(MASKS), "adaptive", "adaptive chooses blocks by content. With wan or hunyuan, quality is ignored."
     ),
-    "density": _fraction(0.0, "A ceiling on the mean share of blocks to keep. With 0 there is none."),
-    "warmup_density": _fraction(0.0, "The same ceiling for adaptive attention in the warm-up. With 0 there is none."),
+    "density": _fraction(
+        0.0, "The share of blocks to keep, in place of quality. With a tolerance it is a ceiling. 0 leaves it out."
+    ),
+    "warmup_density": _fraction(
+        0.0, "The same for the warm-up of adaptive attention. 1 is dense, and 0 leaves it out."
+    ),
     "dense_steps": _fraction(
         WARMUP_SHARE, "The warm-up, as a fraction of all the denoising steps, even if several samplers split them."
     ),
@@ -82,7 +86,9 @@ def _settings(quality: str, advanced: Mapping[str, Any]) -> dict[str, Any]:
     check_tolerance(settings["tolerance"])
     settings |= {name: settings[name] or None for name in _AUTOMATIC_AT_ZERO}
     settings |= {name: float(settings[name]) for name in ("dense_steps", "dense_last_steps")}  # an int would count
-    settings["quality"] = quality if "warmup_density" in find_mask(settings["pattern"]).takes else None
+    # The node always has a quality, so a density without a tolerance is how it asks for that very density.
+    is_fixed = settings["density"] is not None and settings["tolerance"] is None
+    settings["quality"] = quality if "tolerance" in find_mask(settings["pattern"]).takes and not is_fixed else None
     if settings["dense_steps"] + settings["dense_last_steps"] >= 1:
         raise InputError("dense_steps and dense_last_steps cover the whole denoising; lower them, or bypass the node")
     Runtime(**settings)

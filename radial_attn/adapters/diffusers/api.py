@@ -130,7 +130,7 @@ def apply(
         density: With a `quality` or a `tolerance`, a ceiling on the mean share of blocks after the warm-up. For the
             radial mask, in place of `decay_factor`, the largest share to keep at whatever size is run. For `"adaptive"`
             with no tolerance, the share of the video's blocks, by default 0.15.
-        warmup_density: For adaptive attention, the same in the warm-up.
+        warmup_density: For adaptive attention, the same in the warm-up. 1 keeps the warm-up dense.
         pattern: `"radial"`, which is the model's published mask; `"wan"`, `"hunyuan"` or a `RadialPattern`;
             `"adaptive"`, which chooses blocks by their contents; or your own `BlockLayout`, or a
             `radial_attn.masks.Mask`.

@@ -15,7 +15,15 @@ from radial_attn.errors import InputError
 if TYPE_CHECKING:
     from radial_attn.benchmark import Similarity
 
-_NOT_IN_COMPARE = ("prompt_file", "measure", "query", "ring_degree", "use_sequence_parallel", "ulysses_degree")
+_NOT_IN_COMPARE = (
+    "prompt_file",
+    "measure",
+    "choices",
+    "query",
+    "ring_degree",
+    "use_sequence_parallel",
+    "ulysses_degree",
+)
 _COMPARE_FLAGS = {
     heading: {name: kind for name, kind in flags.items() if name not in _NOT_IN_COMPARE}
     for heading, flags in FLAGS.items()
@@ -33,7 +41,7 @@ def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: An
     """Make one video with dense and with sparse attention, and measure the difference.
 
     The output shows the videos side by side, with their difference below. NAME.json holds each frame's PSNR and SSIM,
-    and NAME-recall.png shows how much attention weight each head kept.
+    NAME-recall.png shows how much attention weight each head kept, and NAME-choices.png what it chose for a tolerance.
     """
     result = generation.compare(prompt, also=[*map(_setting, also or ())], floor=floor, **parsed(flags))
     dense_seconds = result.denoising_seconds["dense"]
@@ -43,6 +51,10 @@ def compare(prompt: str | None, also: list[str] | None, floor: bool, **flags: An
         pace = f"{seconds:.1f} s ({dense_seconds / seconds:.2f}x)"
         outcome = pace if trial.why_dense is None else f"ran dense, in {seconds:.1f} s, because {trial.why_dense}"
         typer.echo(f"  {trial.name}: {outcome}\n    {_scores(trial.scores)}")
+        if (error := trial.report.error) is not None:
+            typer.echo(f"    density {trial.report.density:.3f}; attention's error: {error.summary()}")
+        if trial.report.sparse_calls:
+            typer.echo(f"    {trial.report.verdict}")
     if result.floor is not None:
         typer.echo(f"  the floor, from dense attention with other rounding:\n    {_scores(result.floor)}")
     typer.echo(

@@ -89,6 +89,9 @@ FLAGS: dict[str, Flags] = {
         "min_recall": flag(float | None, "Give each head the sparsest radial mask with at least this recall."),
         "calibration": flag(Path | None, "Read the recalls for --min-recall from this file instead of measuring them."),
         "save_calibration": flag(Path | None, "Save what --min-recall measures to this file."),
+        "choices": flag(
+            bool, "Draw what each layer and head chose for the tolerance, in NAME-choices.png.", "--choices"
+        ),
         "query": flag(
             str | None,
             "Draw the tokens that adaptive attention keeps for this pixel, in NAME-query.png.",
@@ -160,8 +163,8 @@ def _print_video(video: "generation.GeneratedVideo") -> None:
         f"Wrote {typer.format_filename(video.path)}: {height}x{width}, {frames} frames{with_sound}, seed {video.seed}\n"
         f"Denoising took {video.denoising_seconds:.1f} s, of {video.total_seconds:.1f} s in all\n{video.seconds}"
     )
-    if video.query_picture is not None:
-        typer.echo(f"Wrote {typer.format_filename(video.query_picture)}")
+    for picture in filter(None, (video.query_picture, video.choices_picture)):
+        typer.echo(f"Wrote {typer.format_filename(picture)}")
 
 
 def parsed(flags: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from radial_attn.runtime.report.report import Report
 
 logger = logging.getLogger(__name__)
 _BUILT_IN_PROMPT = "a red ball"
-_OUTPUT, _QUERY_ENDING = "output.mp4", "-query.png"
+_OUTPUT = "output.mp4"
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class GeneratedVideo:
         seconds: The time of each stage, from loading to writing.
         sound: The audio's `samples` and `rate`, if the model generates audio.
         query_picture: The picture that `query` asked for, unless no call ran sparse.
+        choices_picture: Likewise for `choices`.
     """
 
     frames: np.ndarray
@@ -57,6 +58,7 @@ class GeneratedVideo:
     seconds: Seconds
     sound: Sound | None = None
     query_picture: Path | None = None
+    choices_picture: Path | None = None
 
     @property
     def denoising_seconds(self) -> float:
@@ -101,24 +103,37 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
     text, job = checked_prompt(prompt, given), make_job(given, ranks)
     watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
+    if given.choices and job.settings.tolerance is None:
+        raise InputError("--choices draws what the heads choose under a tolerance; give --quality or --tolerance")
+    endings = {flag: f"-{flag}.png" for flag in ("query", "choices") if getattr(given, flag)}
     with ExitStack() as stack:
         path = given.output or Path(_OUTPUT)
         if ranks.leads:
-            path = stack.enter_context(output_path(given.output, _OUTPUT, [_QUERY_ENDING] if watch else []))
-        picture = path.parent / (path.stem + _QUERY_ENDING)
+            path = stack.enter_context(output_path(given.output, _OUTPUT, [*endings.values()]))
+        pictures = {flag: path.parent / (path.stem + ending) for flag, ending in endings.items()}
         if ranks.leads:
-            check_outputs(given, job, {"--output": path, **({"--output for --query": picture} if watch else {})})
+            beside = {f"--output for --{flag}": picture for flag, picture in pictures.items()}
+            check_outputs(given, job, {"--output": path, **beside})
         stack.enter_context(ranks.joined())
         loaded = _Loaded.of(job, ranks, watch)
         with saying_what_is_cut(loaded.pipe, named_prompts(text, job) if ranks.leads else {}):
             video = loaded.make(text, given.seed, path, started)
-        if watch is not None and video is not None:
-            if watch.draw(video.frames, picture):
-                video = replace(video, query_picture=picture)
-            else:
-                logger.warning("no call ran sparse, so there is no picture for --query")
+        video = video and _with_pictures(video, pictures, watch)
         if given.save_calibration is not None:
             loaded.handle.save_calibration(given.save_calibration)
+    return video
+
+
+def _with_pictures(video: GeneratedVideo, pictures: Mapping[str, Path], watch: PixelWatch | None) -> GeneratedVideo:
+    """Draw the pictures, which are keyed by the flags that asked for them."""
+    if watch is not None and watch.draw(video.frames, pictures["query"]):
+        video = replace(video, query_picture=pictures["query"])
+    if "choices" in pictures and video.report.choices is not None:
+        video.report.choices.draw(pictures["choices"])
+        video = replace(video, choices_picture=pictures["choices"])
+    for flag in pictures:
+        if getattr(video, f"{flag}_picture") is None:
+            logger.warning("no call ran sparse, so there is no picture for --%s", flag)
     return video
 
 
@@ -146,8 +161,9 @@ def generate_batch(
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
     if given.save_calibration is not None:
         raise InputError("--save-calibration saves one video's measurements; give --prompt, not --prompt-file")
-    if given.query is not None:
-        raise InputError("--query works on one video; give --prompt, not --prompt-file")
+    if given.query is not None or given.choices:
+        flag = "--choices" if given.choices else "--query"
+        raise InputError(f"{flag} works on one video; give --prompt, not --prompt-file")
     prompts, job, folder = read_prompts(Path(prompt_file)), make_job(given, ranks), given.output or Path("videos")
     if ranks.leads:
         if folder.suffix.lower() in ENCODER_FLAGS and not folder.is_dir():

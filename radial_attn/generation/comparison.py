@@ -31,7 +31,7 @@ from radial_attn.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 COMPARISON_VERSION = 1
-_BESIDE = (".json", "-recall.png")  # the endings of the files that go with the video
+_BESIDE = (".json", "-recall.png", "-choices.png")  # the endings of the files that go with the video
 _SHARED = ("compile", "measure")  # the same in all runs, so that their times are comparable
 _DENSE = {"pattern": RADIAL, "dense_steps": 1.0}
 
@@ -59,7 +59,8 @@ class Comparison:
         scores: PSNR and SSIM of the first setting's video against the dense one.
         denoising_seconds: Under `"dense"`, and the first setting's under `"radial"`, with any compiling.
         report: The report of the first setting's run, with its recall map.
-        files: The videos side by side, the JSON record, and the recall map unless no call ran sparse.
+        files: The videos side by side, the JSON record, the recall map unless no call ran sparse, and under a
+            tolerance the picture of the heads' choices.
         trials: Every setting, the first included.
         floor: The scores of a second dense video that differs only in rounding, unless that was left out.
     """
@@ -111,8 +112,9 @@ def _compare(
 ) -> Comparison:
     """`names` and `jobs` have one entry for each setting."""
     job = jobs[0]
-    json_path, map_path = (video_path.parent / (video_path.stem + ending) for ending in _BESIDE)
+    json_path, map_path, choices_path = (video_path.parent / (video_path.stem + ending) for ending in _BESIDE)
     beside = {"--output for the scores": json_path, "--output for the recall map": map_path}
+    beside["--output for the choices"] = choices_path
     for one in jobs:
         check_outputs(given, one, {"--output": video_path, **beside})
     if json_path.exists() and not _holds_scores(json_path):
@@ -138,9 +140,10 @@ def _compare(
     record = {"radial_attn": __version__, "model": given.model, "prompt": prompt, "seed": given.seed, **job.to_dict()}
     record |= {**records[0], "denoising_seconds": seconds, "also": records[1:]}
     write_json(json_path, COMPARISON_VERSION, {**record, "floor": rounding and _json_scores(rounding)})
-    if first.report.recall is not None:
-        first.report.recall.draw(map_path)
-        written.append(map_path)
+    for table, path in ((first.report.recall, map_path), (first.report.choices, choices_path)):
+        if table is not None:
+            table.draw(path)
+            written.append(path)
     if given.save_calibration is not None:
         runs[0].handle.save_calibration(given.save_calibration)
     return Comparison(first.scores, seconds, first.report, written, trials, rounding)

@@ -80,6 +80,7 @@ class Options:
     lora_2_scale: tuple[float, ...] = ()
     save_calibration: Path | None = None
     query: tuple[int, int, int] | None = None
+    choices: bool = False
     device: str | None = None
     dtype: Dtype | None = None
     offload: Offload = Offload.none
@@ -131,7 +132,7 @@ def converted(name: str, value: Any) -> Any:
         return Path(of_type(name, value, str | os.PathLike, "a path"))
     if name in COMPONENT_FILES:
         return os.fspath(of_type(name, value, str | os.PathLike, "a path"))
-    if name in ("tile_vae", "fp8_linears", "gradient_checkpointing", "deterministic"):
+    if name in ("tile_vae", "choices", "fp8_linears", "gradient_checkpointing", "deterministic"):
         return true_or_false(name, value)
     if name == "query":
         if not isinstance(value, list | tuple) or len(value) != 3:

@@ -284,6 +284,9 @@ class Runtime:
     def _fall_back(self, radial: Settings) -> None:
         """It lasts, so that a model which was trained through the mask is also sampled through it."""
         self.settings, self.mask, self.fallback, self._routes = radial, radial.mask, None, {}
+        (run := self.run).count_waiting()
+        if run.tally.report().sparse_calls:  # a report is about one method
+            run.tally = Tally(self.model, radial)
 
     def _choose(self, grid: TokenGrid, problem: Problem, is_padded: bool) -> Routes:
         try:

@@ -190,7 +190,8 @@ class Settings:
         """What a report says of the method, after the density."""
         parts = ["with the far field"] if self.far_field else []
         parts += ["adaptive"] if self.pattern == "adaptive" else []
-        return [*parts, f"quality {self.quality}"] if self.quality else parts
+        parts += [f"quality {self.quality}"] if self.quality else []
+        return parts if self.tolerance in (None, self.level_tolerance) else [*parts, f"tolerance {self.tolerance:g}"]
 
     @property
     def always_dense(self) -> bool:

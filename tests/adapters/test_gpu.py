@@ -47,7 +47,7 @@ def test_a_backend_in_dense_and_sparse_steps(backend, name):
     if reason := BACKENDS[backend].why_not(Problem(torch.device(DEVICE), torch.bfloat16, 128)):
         pytest.skip(reason)
     model, dense, sparse = prepared(name)
-    handle = radial_attn.apply(model, backend=backend, dense_steps=1, dense_layers=0)
+    handle = radial_attn.apply(model, pattern="radial", backend=backend, dense_steps=1, dense_layers=0)
     for step, (want, other) in enumerate([(dense, sparse), (sparse, dense)]):
         handle.set_step(step, 2)
         assert_nearer(forward(model, text=(3, 20)), want, other)
@@ -74,7 +74,7 @@ def test_a_backend_drives_a_whole_pipeline(backend, name):
     with masked(radial_attn.radial_layout(FRAMES, FRAME, *MODELS[name][1])):
         sparse = generate(pipe)
     dense = generate(pipe)
-    handle = radial_attn.apply(pipe, backend=backend, dense_steps=0, dense_layers=0)
+    handle = radial_attn.apply(pipe, pattern="radial", backend=backend, dense_steps=0, dense_layers=0)
     assert_nearer(generate(pipe), sparse, dense)
     assert (handle.report().backend, handle.report().sparse_steps) == (backend, 2)
 
@@ -94,7 +94,8 @@ def test_offloading(offload, patch_first):
         pipe.transformer.to(torch.bfloat16)
         return pipe
 
-    settings, resident, pipe = {"backend": fastest(), "dense_steps": 1, "dense_layers": 0}, build().to(DEVICE), build()
+    settings = {"pattern": "radial", "backend": fastest(), "dense_steps": 1, "dense_layers": 0}
+    resident, pipe = build().to(DEVICE), build()
     radial_attn.apply(resident, **settings)
     handle = set_up(pipe, OFFLOADS[offload], patch_first, **settings)
     assert distance(generate(pipe), generate(resident)) < 1e-3
@@ -106,7 +107,7 @@ def test_inductor_compiles_the_blocks_once(name, graphs):
     torch.compiler.reset()
     counters.clear()
     model, dense, sparse = prepared(name, num_layers=2, **({"num_single_layers": 2} if name == "hunyuan" else {}))
-    handle = radial_attn.apply(model, backend=fastest(), compile=True, dense_steps=1, dense_layers=0)
+    handle = radial_attn.apply(model, pattern="radial", backend=fastest(), compile=True, dense_steps=1, dense_layers=0)
     for step, (want, other) in enumerate([(dense, sparse), (sparse, dense), (sparse, dense)]):
         handle.set_step(step, 3)
         assert_nearer(forward(model, text=(3, 20)), want, other)
@@ -127,7 +128,7 @@ def test_cuda_graphs_through_a_warm_up_guidance_and_a_second_size(name, mode, se
     runs = [{"steps": 4}, {"steps": 4, "seed": 1, "prompt": "a dog"}, {"steps": 4, "num_frames": 37}, {"steps": 4}]
     runs = runs if (name, mode) == ("wan", "reduce-overhead") else runs[:2]  # each size compiles anew
     dense = [generate(pipe, **run) for run in runs]
-    handle = radial_attn.apply(pipe, backend=fastest(), dense_steps=1, dense_layers=0, **settings)
+    handle = radial_attn.apply(pipe, pattern="radial", backend=fastest(), dense_steps=1, dense_layers=0, **settings)
     wanted = [generate(pipe, **run) for run in runs]
     calls = handle.report().sparse_calls
     pipe.transformer = torch.compile(pipe.transformer, mode=mode, fullgraph=True, dynamic=False)
@@ -150,13 +151,15 @@ def test_a_budget_with_the_far_field(name, compiled):
     assert bool(counters["stats"]["unique_graphs"]) == compiled
 
 
+@pytest.mark.parametrize("tolerance", [None, 0.05])
 @pytest.mark.parametrize("how", ["blocks", "reduce-overhead"])
-def test_the_adaptive_pattern_under_inductor_and_cuda_graphs(how):
+def test_the_adaptive_pattern_under_inductor_and_cuda_graphs(how, tolerance):
     torch.compiler.reset()
     counters.clear()
     pipe = tiny.hunyuan(attention_head_dim=128).to(DEVICE)
     pipe.transformer, *_ = prepared("hunyuan")
     settings = {"pattern": "adaptive", "backend": fastest(), "dense_steps": 1, "dense_layers": 0, "warmup_density": 0.5}
+    settings |= {"tolerance": tolerance, "density": 0.15}
     with radial_attn.apply(pipe, measure=True, **settings) as eager:
         want = generate(pipe, steps=4)
     handle = radial_attn.apply(pipe, measure=True, compile=how == "blocks", **settings)

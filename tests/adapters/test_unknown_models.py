@@ -79,8 +79,8 @@ def test_adaptive_attention_finds_the_self_attention_and_says_so(name):
     dense = output(model, inputs)
     with adapted(grid):
         want = output(model, inputs)
-    with pytest.raises(InputError, match="quality='balanced' or pattern='adaptive'"):
-        radial_attn.apply(model)
+    with pytest.raises(InputError, match="With adaptive attention, which is the default"):
+        radial_attn.apply(model, pattern="radial")
     said = f"{name} is not built in, and its self-attention was found in 2 layers at {paths}"
     with radial_attn.apply(model, **ADAPTIVE) as handle, pytest.warns(UserWarning, match=re.escape(said)):
         assert_same(output(model, inputs), want, min(2e-5, distance(dense, want) / 30))
@@ -174,12 +174,20 @@ def test_a_model_with_no_config_or_no_processor_is_refused_at_once():
         radial_attn.apply(torch.nn.Linear(2, 2), **ADAPTIVE)
 
 
+def test_the_default_searches_an_unknown_model(no_families):
+    model = tiny.wan_transformer()
+    handle = radial_attn.apply(model, backend="reference", dense_steps=0)
+    with pytest.warns(UserWarning, match="is not built in"):
+        forward(model)
+    assert handle.report().settings.quality == "balanced" and handle.report().sparse_calls
+
+
 def test_the_printed_family_runs_once_it_is_filled_in(no_families):
     model = tiny.wan_transformer()
     with masked(layout(decay=1)):
         want = forward(model)
     with pytest.raises(InputError) as caught:
-        radial_attn.apply(model)
+        radial_attn.apply(model, pattern="radial")
     code = str(caught.value).partition(":\n\n")[2].replace("...", "13, 8, 11")
     exec(
         code.replace("apply(pipe,", "apply(pipe, **SPARSE,"),

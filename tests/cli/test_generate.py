@@ -47,13 +47,13 @@ def test_every_setting_of_apply_has_a_flag(options_of):
         "--block-size 64 --backend reference --compile",
         "--density 0.3",
         "--far-field --measure --min-recall 0.9 --calibration saved",
-        "--quality fast --warmup-density 0.4",
+        "--quality fast --tolerance 0.02 --warmup-density 0.4",
         "--use_sage_attention",  # the only flag that sets `quantize_dense`
     )
     seen = [attention_settings(options_of("generate", line)[1].settings) for line in lines]
     quality = Settings(far_field=True, measure=True, min_recall=0.9, calibration="saved")
     assert seen[:3] == [Settings(0.5, 1, 3, 0.7, "hunyuan", 64, "reference", True), Settings(density=0.3), quality]
-    assert seen[3] == Settings(quality="fast", warmup_density=0.4)
+    assert seen[3] == Settings(quality="fast", tolerance=0.02, warmup_density=0.4)
     assert isinstance(seen[0].dense_last_steps, int)
     for field in dataclasses.fields(Settings):
         assert any(getattr(settings, field.name) != field.default for settings in seen)
@@ -67,9 +67,12 @@ def test_the_older_spellings_mean_the_same(options_of):
     )
     newer = options_of(
         "generate --model m --negative-prompt n --frames 9 --steps 3 --guidance 2 --guidance-2 4 --flow-shift 6 "
-        "--output o.mp4 --dense-layers 1 --dense-steps 12 --decay-factor 0.2 --lora d --lora-name f"
+        "--output o.mp4 --dense-layers 1 --dense-steps 12 --decay-factor 0.2 --lora d --lora-name f "
+        "--pattern radial"
     )
     assert older == newer != options_of("generate")
+    assert options_of("generate --dense_timesteps=12")[1].settings["pattern"] == "radial"
+    assert "pattern" not in options_of("generate --dense_timesteps 12 --quality fast")[1].settings
     assert options_of("generate --use_sage_attention")[1].settings.items() >= {
         ("backend", "sage"),
         ("quantize_dense", True),

@@ -53,13 +53,15 @@ def test_a_recipe_parses_and_takes_more_flags(parsed, script):
 def test_a_recipe_starts_from_quality_and_its_page_says_how_to_get_the_radial_mask(parsed, script):
     _, options = parsed(script)
     page = (script.parent / "README.md").read_text()
-    assert attention_settings(options.settings).quality == "balanced" and "`--quality balanced`" in page
+    assert (
+        attention_settings(options.settings).or_default_level().quality == "balanced" and "`--quality balanced`" in page
+    )
 
     preset = BY_CHECKPOINT[options.model]
     steps = options.steps or preset.steps
     flags = re.search(r"`(--pattern radial[^`]*)`", page)[1].split()
     radial = attention_settings(parsed(script, *flags)[1].settings).filled_from(preset.settings)
-    published = attention_settings({}).filled_from(preset.settings)
+    published = attention_settings({"pattern": "radial"}).filled_from(preset.settings)
     assert radial.sparse_steps(steps) == published.sparse_steps(steps)
     assert replace(radial, dense_steps=published.dense_steps) == published
 

@@ -179,6 +179,8 @@ def test_measure_reports_the_error(seen):
         ("WanModel", {"decay_factor": 0.5}, "decay_factor does not apply"),
         ("WanModel", {"dense_steps": 1}, "cover the whole denoising"),
         ("WanModel", {"pattern": "wan", "warmup_density": 0.5}, "warmup_density does not apply"),
+        ("WanModel", {"pattern": "wan", "tolerance": 0.03}, "tolerance does not apply"),
+        ("WanModel", {"tolerance": False}, "tolerance is a relative error"),
     ],
 )
 def test_the_node_refuses_before_any_sampling(kind, settings, message):
@@ -192,6 +194,15 @@ def test_the_example_workflow_holds_the_defaults_in_order():
     inputs = Node.INPUT_TYPES()
     defaults = [options["default"] for _, options in (inputs["required"]["quality"], *inputs["optional"].values())]
     assert values == defaults[: len(values)]
+
+
+def test_a_saved_workflow_keeps_its_density_and_a_tolerance_makes_that_a_ceiling(seen):
+    saved = ["adaptive", 0.25, 0, 0.2, 0, 1, 0, False, "reference", False]  # from before the node had a tolerance
+    for values in (saved, [*saved, 0.05]):
+        inputs = dict(zip(Node.INPUT_TYPES()["optional"], values, strict=False))
+        patched(Patcher("WanModel", VIDEO), **inputs).sample(SHAPE, sigmas(2))
+    assert "tolerance" not in seen.shown[0][0].partition("verdict")[0] and "1 of 2 sparse" in seen.shown[0][0]
+    assert "tolerance 0.05" in seen.shown[1][0] and "the ceiling density=0.25 bound" in seen.shown[1][0]
 
 
 def test_the_registry_gets_the_packages_version_and_installs_nothing():

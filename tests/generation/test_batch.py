@@ -99,18 +99,26 @@ def saved_batch(cli):
     return run
 
 
-@pytest.mark.parametrize("flags", ["", "--tile-vae --dtype bfloat16 --quality fast --vae-dtype bfloat16"])
+@pytest.mark.parametrize(
+    "flags", ["--pattern radial", "--tile-vae --dtype bfloat16 --quality fast --vae-dtype bfloat16"]
+)
 def test_a_batch_that_d786f8c_finished_is_finished(saved_batch, flags):
     for _ in range(2):  # the first rerun adds to the record
         assert "0 made, 1 already there" in saved_batch("batch_d786f8c", flags)
 
 
+def test_the_default_does_not_take_an_earlier_radial_video_for_its_own(saved_batch):
+    assert "1 made, 0 already there" in saved_batch("batch_d786f8c")
+    assert "0 made, 1 already there" in saved_batch("batch_d786f8c", "--quality balanced")
+    assert "0 made, 1 already there" in saved_batch("batch_d786f8c", "--pattern radial")
+
+
 @pytest.mark.parametrize(("folder", "kept"), [("batch_v1", 100), ("batch_d786f8c", -20)])
 def test_a_record_with_no_digest_passes_no_damaged_video_or_other_precision(saved_batch, folder, kept):
-    assert "1 made" in saved_batch(folder, "--dtype bfloat16")
+    assert "1 made" in saved_batch(folder, "--pattern radial --dtype bfloat16")
     video = Path(folder, "a-red-ball-b045938a39.mp4")
     video.write_bytes(video.read_bytes()[:kept])
-    assert "1 made" in saved_batch(folder)
+    assert "1 made" in saved_batch(folder, "--pattern radial")
 
 
 def test_any_prompt_makes_a_safe_file_name(batch):

@@ -51,6 +51,7 @@ def test_several_settings_share_one_dense_run_and_its_floor(compare, generate):
     assert also["attention"]["quality"] == "fast" and "far_field" not in also["attention"]
     assert record["floor"]["psnr"] > also["psnr"] and result.frames[:, -128:, :176].any()
     assert f"{also['name']}: " in result.out and f"PSNR {record['floor']['psnr']:.1f} dB" in result.out
+    assert f"    {also['report']['verdict']}\n" in result.out and result.out.count("attention's error: ") == 2
 
 
 def test_equal_videos_give_valid_json_and_a_warning(compare):
@@ -74,8 +75,8 @@ def test_a_row_that_skipped_nothing_says_so_and_why(compare):
         assert cause in row["why_dense"] and line.endswith(row["why_dense"])
 
 
-@pytest.mark.parametrize("taken", ["compare.mp4", "compare.json", "compare-recall.png"])
-def test_the_default_name_is_free_for_all_three_files(compare, taken):
+@pytest.mark.parametrize("taken", ["compare.mp4", "compare.json", "compare-recall.png", "compare-choices.png"])
+def test_the_default_name_is_free_for_all_its_files(compare, taken):
     Path(taken).write_text("precious")
     assert "Wrote compare-2.mp4, compare-2.json" in compare("--no-floor").out
     assert Path(taken).read_text() == "precious"

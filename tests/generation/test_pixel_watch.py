@@ -1,5 +1,6 @@
-"""`generate --query`."""
+"""`generate --query` and `--choices`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,16 @@ def test_the_picture_shows_what_the_pixel_kept_and_the_video_is_unchanged(cli, m
     assert shares[18][1, 10] > 0.6 > shares[18][7, 0]
 
 
+def test_under_a_tolerance_the_pictures_show_what_the_heads_ran(cli, monkeypatch):
+    draw, drawn = figures.draw_over_frames, []
+    monkeypatch.setattr(figures, "draw_over_frames", lambda *parts: drawn.append(parts[1]) or draw(*parts))
+    size = "--height 128 --width 128 --frames 45 --steps 1 --dense-steps 0 --backend reference"
+    result = cli("generate --tolerance 0.05 --query 60,60,20 --choices", size)
+    assert "Wrote output-choices.png" in result.out and Image.open("output-choices.png").width > 400
+    density = float(re.search(r"density ([\d.]+), adaptive, tolerance 0.05", result.out)[1])
+    assert density < 0.9 and np.mean(list(drawn[0].values())) == pytest.approx(density, abs=0.05)
+
+
 def test_a_run_with_no_sparse_call_says_that_it_has_no_picture(cli):
     result = cli(RUN, "--dense-steps 1.0 --query 0,0,0")
     assert result.status == 0 and "no picture" in result.err and not Path("output-query.png").exists()
@@ -36,8 +47,10 @@ def test_a_run_with_no_sparse_call_says_that_it_has_no_picture(cli):
         (f"{RUN} --query 1,2", "X,Y,FRAME"),
         (f"{RUN} --query 0,0,0 --compile", "leave out --compile"),
         (f"{RUN} --query 0,0,0 --prompt-file prompts.txt", "one video"),
-        ("generate --query 0,0,0", "use mask --query"),
-        ("mask --pattern adaptive", "generate --pattern adaptive --query"),
+        ("generate --pattern radial --query 0,0,0", "use mask --query"),
+        (f"{RUN} --choices", "give --quality or --tolerance"),
+        ("generate --choices --prompt-file prompts.txt", "--choices works on one video"),
+        ("mask --pattern adaptive", "generate --query"),
         ("finetune clips --pattern adaptive", "no gradients"),
     ],
 )

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from radial_attn import BlockLayout, InputError, Runtime, TokenGrid
-from radial_attn.masks import MASKS, Use
+from radial_attn.families import CAUTIOUS
+from radial_attn.masks import MASKS, RADIAL, Use
 from radial_attn.runtime import Settings
 
 PAGE = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
@@ -39,12 +40,13 @@ def settings_in(cell, names):
 def test_the_table_has_every_use_and_every_named_method(names):
     assert [COLUMNS[title] for title in HEADER[1:]] == list(COLUMNS.values()) and set(COLUMNS.values()) == set(Use)
     patterns = [settings.pattern for row in ROWS for settings in settings_in(row[0], names)]
-    assert {pattern for pattern in patterns if isinstance(pattern, str)} == set(MASKS)
+    assert {pattern for pattern in patterns if isinstance(pattern, str)} == {RADIAL, *MASKS}
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
 def test_each_row_says_what_is_refused(row, names):
     for settings in settings_in(row[0], names):
+        settings = settings.filled_from(CAUTIOUS)
         selector = settings.mask.prepare(GRID, settings)
         reasons = [settings.why_unsupported(COLUMNS[title], selector=selector) for title in HEADER[1:]]
         assert ["no" if reason else "yes" for reason in reasons] == row[1:]

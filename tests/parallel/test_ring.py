@@ -161,6 +161,13 @@ def a_pipeline_and_refusals():
             radial_attn.apply(pipe, **setting)
     assert_same(generate(pipe), want)
     handle.remove()
+    radial_attn.apply(pipe, quality="balanced")
+    with pytest.raises(InputError, match="does not run under ring attention"):
+        radial_attn.parallelize(pipe, ring_degree=2)
+    radial_attn.apply(pipe)
+    with radial_attn.parallelize(pipe, ring_degree=2) as handle:
+        assert handle.report().method == radial_attn.apply(pipe).report().method == "radial"
+        radial_attn.apply(pipe).remove()
     radial_attn.apply(pipe, measure=True)
     with pytest.raises(InputError, match="measure does not run under ring attention"):
         radial_attn.parallelize(pipe, ring_degree=2)

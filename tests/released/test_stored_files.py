@@ -62,7 +62,7 @@ def test_a_training_run_carries_on_to_the_weights_of_an_unbroken_one(run, folder
 def test_a_finished_batch_is_finished(run, flags, monkeypatch, tmp_path):
     cache_a_tiny_wan(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    result = run(BATCH, flags)
+    result = run(BATCH, flags, "" if "--lora" in flags else "--pattern radial")  # the LoRA brings that mask
     assert result.status == 0 and "0 made, 1 already there" in result.out
 
 
@@ -87,8 +87,9 @@ def test_the_json_reports_of_d786f8c_keep_their_keys(run):
 @pytest.mark.filterwarnings("ignore:radial_attn")
 def test_the_runtimes_reports_layout_and_calibration_of_d786f8c_give_what_they_gave(run):
     from_files = freeze_d786f8c.runtimes()
+    del from_files["level"]  # in a new program, a level's density is a ceiling
     for name, (pickled, output, report) in pickle.loads(Path("d786f8c/runtimes.pickle").read_bytes()).items():
-        for runtime in (pickled, from_files[name]):
+        for runtime in (pickled, from_files.get(name, pickled)):
             assert_same(freeze_d786f8c.attend(runtime), output, 1e-5)
             assert str(runtime.report()).partition("  time")[0] == str(report).partition("  time")[0]
 

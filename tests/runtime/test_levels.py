@@ -1,4 +1,4 @@
-"""`quality=`: the density and the warm-up of each level, and what overrides them."""
+"""`quality=` and `tolerance=`: what each stands for, what overrides them, and when they are the default."""
 
 import json
 import pickle
@@ -12,24 +12,20 @@ from radial_attn.backends import BACKENDS
 from radial_attn.cli import main
 from radial_attn.runtime import Settings
 from tests import tiny
-from tests.adapters.oracle import generate
+from tests.adapters.oracle import generate, inputs_for
 from tests.runtime.plug_ins import Quantizing
 
-GRID = TokenGrid(16, 512)
+
+def aims(**settings):
+    """The tolerance and the density after the warm-up, and the same in it unless it is dense."""
+    own = Runtime("wan2.1-14b", **settings).settings
+    return [(one.tolerance, one.density) for one in (own, own.in_warmup()) if one is not None]
 
 
-def densities(tokens=75_600, **settings):
-    sized = Runtime("wan2.1-14b", **settings).settings.at_size(tokens)
-    return sized.density, sized.warmup_density
-
-
-def test_each_level_has_its_densities():
-    assert [densities(quality=level) for level in ("fast", "balanced", "best")] == [(0.1, 0.3), (0.15, 0.5), (0.3, 1)]
-
-
-def test_a_short_video_gets_more_density():
-    assert densities(16_384, quality="fast") == (0.2, 0.6)
-    assert densities(256, quality="fast") == (1, 1)
+def test_each_level_has_its_tolerances():
+    assert aims(quality="fast") == [(0.045, None), (0.045 / 4, None)]
+    assert aims(quality="balanced") == aims() == aims(tolerance=0.03) == [(0.03, None), (0.03 / 4, None)]
+    assert aims(quality="best") == [(0.012, None)]
 
 
 @pytest.mark.parametrize(("total", "warmup"), [(4, 1), (8, 2), (50, 10)])
@@ -38,13 +34,72 @@ def test_the_warm_up_is_a_fifth_of_the_run(total, warmup):
 
 
 def test_a_setting_overrides_its_part():
-    assert densities(4096, quality="fast", density=0.05) == (0.05, 1)
-    assert densities(quality="fast", density=0.4) == (0.4, 0.4)  # the warm-up is never the sparser
-    assert densities(quality="best", warmup_density=0.6) == (0.3, 0.6)
-    assert densities(quality="fast", dense_steps=0) == (0.1, None)
-    assert Settings(quality="fast", dense_steps=1.0).at_size(75_600).always_dense
-    radial, preset = Runtime("wan2.1-14b", quality="fast", pattern="wan").settings, Runtime("wan2.1-14b").settings
-    assert (radial.at_size(4096).density, radial.decay_factor, radial.dense_steps) == (None, preset.decay_factor, 0.2)
+    assert aims(quality="fast", tolerance=0.08) == [(0.08, None), (0.02, None)]
+    assert aims(quality="fast", tolerance=0) == [(0, None)]
+    assert aims(tolerance=0.08, density=0.1, warmup_density=0.4) == [(0.08, 0.1), (0.02, 0.4)]
+    assert aims(quality="best", warmup_density=0.6) == [(0.012, None), (0.003, 0.6)]
+    assert aims(warmup_density=1) == aims(dense_steps=0) == [(0.03, None)]
+    assert aims(pattern="adaptive") == [(None, 0.15)]
+    assert aims(pattern="adaptive", density=0.2, warmup_density=0.4) == [(None, 0.2), (None, 0.4)]
+    assert Settings(quality="fast", dense_steps=1.0).always_dense
+    radial = Runtime("wan2.1-14b", quality="fast", pattern="wan").settings
+    assert (radial.tolerance, radial.density, radial.decay_factor, radial.dense_steps) == (None, None, 0.2, 0.2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pattern": "radial"},
+        {"density": 0.3},
+        {"decay_factor": 0.5},
+        {"block_size": 64},
+        {"far_field": True},
+        {"min_recall": 0.9},
+        {"backend": "sage"},
+    ],
+)
+def test_a_fixed_masks_setting_gets_the_presets_mask(settings):
+    own = Runtime("hunyuan", **settings).settings
+    assert own == Runtime("hunyuan", **{**settings, "pattern": "hunyuan"}).settings
+    assert (own.quality, own.tolerance, own.dense_steps) == (None, None, 0.24)
+
+
+@pytest.mark.parametrize(("gradients", "causal"), [(True, None), (False, 512)])
+def test_what_only_a_fixed_mask_can_do_brings_it_in_for_good_unless_a_method_is_named(gradients, causal):
+    x = torch.randn(1, 2048, 1, 8, generator=torch.Generator().manual_seed(0))
+    q, plain, grid = x.clone().requires_grad_(gradients), TokenGrid(16, 128), TokenGrid(16, 128, causal=causal)
+    settings = {"preset": "hunyuan", "backend": "reference", "dense_steps": 0}
+    runtime, radial = pickle.loads(pickle.dumps(Runtime(**settings))), Runtime(pattern="radial", **settings)
+    runtime.attention(x, x, x, layer=0, grid=plain)
+    assert runtime.report().method == "adaptive" and runtime.layout is None
+    for queries, own in ((q, grid), (x, plain)):
+        assert torch.equal(*(one.attention(queries, x, x, layer=0, grid=own) for one in (runtime, radial)))
+    assert runtime.report() == radial.report() and runtime.layout == radial.layout
+    for named in ({"quality": "balanced"}, {"tolerance": 0.03}):
+        with pytest.raises(InputError, match=r"has no gradients|does not support causal chunks"):
+            Runtime(**named, **settings).attention(q, x, x, layer=0, grid=grid)
+
+
+def test_apply_takes_the_radial_mask_only_for_a_forward_that_needs_gradients():
+    model = tiny.wan_transformer().requires_grad_(False)
+    inputs, settings = {**inputs_for(model), "return_dict": False}, {"backend": "reference", "dense_steps": 0}
+    with radial_attn.apply(model, pattern="radial", **settings):
+        (want,) = model(**inputs)
+    handle = radial_attn.apply(model, **settings)
+    model(**inputs)
+    assert handle.report().settings.quality == "balanced"
+    inputs["encoder_hidden_states"].requires_grad_()
+    (got,) = model(**inputs)
+    assert handle.report().method == "radial" and got.requires_grad
+    torch.testing.assert_close(got, want)
+
+
+def test_a_level_in_an_earlier_releases_pickle_runs_its_tolerance():
+    state = Runtime(quality="fast").__getstate__()
+    del state["fallback"]
+    settings = {name: value for name, value in state["settings"].items() if name != "tolerance"}
+    (old := Runtime.__new__(Runtime)).__setstate__({**state, "version": 2, "settings": settings})
+    assert old.settings == Runtime(quality="fast").settings
 
 
 @pytest.mark.parametrize(
@@ -54,6 +109,9 @@ def test_a_setting_overrides_its_part():
         ({"quality": ["fast"]}, "'fast', 'balanced', 'best'"),
         ({"quality": "fast", "far_field": True}, "far_field belongs to the radial mask"),
         ({"quality": "fast", "min_recall": 0.9}, "min_recall belongs to the radial mask"),
+        ({"tolerance": 0.03, "decay_factor": 0.5}, "decay_factor belongs to the radial mask, and tolerance"),
+        ({"tolerance": 0.03, "pattern": "radial"}, "tolerance does not apply to the pattern 'radial'"),
+        *(({"tolerance": bad}, "tolerance is a relative error") for bad in (-0.1, float("nan"), "0.03", True)),
     ],
 )
 def test_what_does_not_fit_is_refused(settings, cause):
@@ -63,10 +121,14 @@ def test_what_does_not_fit_is_refused(settings, cause):
 
 def test_a_run_of_four_steps():
     runtime = pickle.loads(pickle.dumps(Runtime(quality="fast", backend="reference")))
-    q, k, v = torch.randn(3, 1, GRID.tokens, 1, 16, generator=torch.Generator().manual_seed(0))
-    for step, density in enumerate([0.849, 0.283]):
+    grid, generator = TokenGrid(8, 256), torch.Generator().manual_seed(0)
+    centres = 2 * torch.randn(16, 16, generator=generator).repeat(128, 1)[None, :, None]
+    q, k, v = 0.4 * centres + 0.3 * torch.randn(3, 1, grid.tokens, 1, 16, generator=generator)
+    wanted = [adaptive_attention(q, k, v, tolerance=tolerance, grid=grid) for tolerance in (0.045 / 4, 0.045)]
+    assert not torch.equal(*wanted)
+    for step, want in enumerate(wanted):
         runtime.set_step(step, 4)
-        assert torch.equal(runtime.attention(q, k, v, layer=1, grid=GRID), adaptive_attention(q, k, v, density))
+        assert torch.equal(runtime.attention(q, k, v, layer=1, grid=grid), want)
     assert "quality fast" in str(runtime.report())
 
 
@@ -102,7 +164,7 @@ def test_apply_takes_it():
     pipe = tiny.wan()
     with radial_attn.apply(pipe, quality="fast", density=0.25, backend="reference") as handle:
         generate(pipe, steps=4)
-    assert (handle.report().sparse_steps, handle.report().settings.pattern) == (3, "adaptive")
+    assert (handle.report().sparse_steps, handle.report().settings.tolerance) == (4, 0.045)
 
 
 @pytest.mark.parametrize(("more", "pattern"), [([], "adaptive"), (["--pattern", "radial"], "wan")])

@@ -7,6 +7,8 @@ import torch
 
 import radial_attn
 from radial_attn import Runtime, TokenGrid
+from radial_attn.masks.adaptive.mask import AdaptiveSelector
+from radial_attn.masks.adaptive.usual import usual_densities
 from radial_attn.runtime import race
 from radial_attn.runtime.race import HostAttention
 from tests import tiny
@@ -49,6 +51,29 @@ def test_sparse_calls_that_lose_run_dense_and_say_why(clock, settings):
         routes = routes_of(runtime)
     runtime.set_step(3, 4)
     assert runtime.start_call(routes, "5", 5)[0].selector is None
+
+
+def test_a_tolerance_is_timed_at_its_usual_density_and_runs_with_no_ceiling(clock, monkeypatch):
+    clock(10, 5, 9)
+    densities, attend = [], AdaptiveSelector.attend
+
+    def noting(selector, call):
+        attended = attend(selector, call)
+        densities.append(float(attended.density))
+        return attended
+
+    monkeypatch.setattr(AdaptiveSelector, "attend", noting)
+    routes = routes_of(Runtime(tolerance=0.1))
+    usual = [usual_densities(tolerance, GRID.tokens).mean for tolerance in (0.1, 0.025)]
+    assert len(densities) == 2 and all(ran <= most + 0.01 < 1 for ran, most in zip(densities, usual, strict=True))
+    assert (routes.sparse.settings.density, routes.warmup.settings.density) == (None, None)
+
+
+def test_auto_runs_dense_where_the_method_says_that_it_gains_nothing(monkeypatch):
+    monkeypatch.setattr(AdaptiveSelector, "why_no_gain", lambda *_: "it is too short")
+    with pytest.warns(UserWarning, match="ran dense because it is too short"):
+        assert not routes_of(Runtime()).sparse.is_sparse
+    assert routes_of(Runtime(backend="reference")).sparse.is_sparse
 
 
 @pytest.mark.parametrize("backend, gradients", [("reference", False), ("auto", True)])

@@ -54,7 +54,7 @@ class Runtime:
         BackendError: The named backend lacks what a setting needs.
 
     Example:
-        >>> runtime = Runtime("wan2.1-14b", dense_steps=1)
+        >>> runtime = Runtime("wan2.1-14b", pattern="radial", dense_steps=1)
         >>> q = k = v = torch.randn(1, 24 * 128, 2, 32)
         >>> for step in range(2):
         ...     runtime.set_step(step, 2)

@@ -121,9 +121,10 @@ class Settings:
     @property
     def leaves_method_open(self) -> bool:
         """Whether nothing here names a method or asks for what only a fixed mask has. It holds before `filled_from`."""
-        is_fixed = self._radial_only or self.density is not None or self.block_size != Settings.block_size
+        if self.pattern is not None or self._radial_only or self.density is not None:
+            return False
         is_able = self.backend == "auto" or Feature.ADAPTIVE in BACKENDS[self.backend].features
-        return self.pattern is None and not is_fixed and is_able
+        return is_able and self.block_size == Settings.block_size
 
     def or_default_level(self) -> "Settings":
         """These settings with the default `quality`, if they leave the method open."""

@@ -146,16 +146,16 @@ def test_auto_runs_a_small_clip_dense_and_says_so_but_a_named_backend_runs():
         assert torch.equal(generate(pipe, **TINY_CLIP), want)
     assert handle.report().sparse_calls == 0
     assert "too small to gain" in str(handle.report())
-    handle = radial_attn.apply(pipe, backend="reference")
+    handle = radial_attn.apply(pipe, pattern="radial", backend="reference")
     generate(pipe, **TINY_CLIP)
     assert handle.report().sparse_calls == 2
 
 
-def test_auto_runs_sparse_with_no_setting_given():
+def test_auto_runs_the_presets_radial_mask_with_no_other_setting():
     pipe, size = tiny.wan(), {"num_frames": 97, "guidance_scale": 1.0}
     with masked(radial_attn.radial_layout(25, FRAME), dense=lambda call: call != 3):
         want = generate(pipe, **size)
-    handle = radial_attn.apply(pipe)
+    handle = radial_attn.apply(pipe, pattern="radial")
     assert_same(generate(pipe, **size), want)
     assert handle.report().backend == "reference"
 

@@ -18,7 +18,7 @@ def test_wan_runs_at_real_sizes_and_every_token_sees_its_own_position(size):
     torch.nn.init.zeros_(attention.norm_q.weight)  # even weights: each output is the mean of the values that it saw
     attention.to_v.register_forward_hook(lambda module, args, out: seen.update(values=out[0]))
     attention.to_out[0].register_forward_pre_hook(lambda module, args: seen.update(out=args[0][0]))
-    handle = radial_attn.apply(model, backend="reference", dense_steps=0, dense_layers=0)
+    handle = radial_attn.apply(model, pattern="radial", backend="reference", dense_steps=0, dense_layers=0)
     assert forward(model, frames=frames, rows=height, columns=width).isfinite().all()
 
     kept, frame = handle.layout.to_dense(), height * width

@@ -50,7 +50,7 @@ WEIGHTS = "model/vae/diffusion_pytorch_model.safetensors"
         ("--ulysses_degree 4", "torchrun"),
         ("--height 100", "try 96x32"),
         ("--height 4096 --width 4096 --frames 1001", "over the limit of 8,000,000"),
-        ("--height 16384 --width 16384 --frames 25", "too large to hold"),
+        ("--pattern radial --height 16384 --width 16384 --frames 25", "too large to hold"),
         ("--frames 5001", "at most 4,093 frames"),
         (["--prompt", " "], "no prompt"),
         (["--prompt", "caf\udce9"], "UTF-8"),

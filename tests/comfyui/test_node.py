@@ -68,10 +68,11 @@ def test_quality_alone_runs_adaptive_attention_and_the_sampler_shows_the_report(
         patched(Patcher("WanModel", 3 * VIDEO), "fast").sample((1, 4, 3 * FRAMES, 16, 32), sigmas(2))
     [(text, node, client)] = seen.shown
     assert (node, client, caplog.messages) == ("7", "client", [text])
-    assert text.startswith("Adaptive attention on Wan: 1 of 4 calls")
+    assert text.startswith("Adaptive attention on Wan: 2 of 4 calls")
     assert "adaptive, quality fast" in text
     assert "2 calls ran dense in the first layers (dense_layers=1)" in text
-    assert "1 call ran dense in the warm-up (dense_steps=0.2)" in text
+    patched(Patcher("WanModel", VIDEO), "best", backend="reference").sample(SHAPE, sigmas(2))
+    assert "1 call ran dense in the warm-up (dense_steps=0.2)" in seen.shown[1][0]
 
 
 def test_chained_samplers_share_one_schedule(seen):

@@ -1,6 +1,7 @@
 """What the tests of the four-step recipes share."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -26,3 +27,8 @@ def in_hub_cache(cache, source):
     path = hub_folder(cache, f"{owner}/{name}") / file
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def warnings_of(result):
+    """A command's warnings, but for the verdict that a tolerance gains nothing on random weights."""
+    return re.findall("warning: (?!the verdict on the tolerance is dense).*", result.err)

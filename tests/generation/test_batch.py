@@ -31,7 +31,7 @@ def test_one_load_makes_each_line_as_a_single_run_would(batch, generate):
     assert np.array_equal(result.videos[1], generate("--seed 5").frames)
     assert written().keys() == {("dog", 5), ("cat", 5), ("cat", 6)}
     record = written()["dog", 5]
-    assert record["version"] == 1 and record["attention"]["decay_factor"] == 0.2
+    assert record["version"] == 1 and record["attention"]["quality"] == "balanced"
     assert record["arguments"]["num_inference_steps"] == record["report"]["steps"] == 2
 
 
@@ -150,6 +150,6 @@ def test_the_output_must_be_a_folder(batch, flags, cause):
 def test_names_stay_the_same_from_release_to_release(cli):
     """Otherwise an upgrade would make a half-finished batch start again."""
     Path("prompts.txt").write_text("a red ball")
-    assert cli("generate --prompt-file prompts.txt --frames 5 --steps 1 --measure").status == 0
+    assert cli("generate --prompt-file prompts.txt --frames 5 --steps 1 --pattern radial --measure").status == 0
     assert [path.name for path in Path("videos").glob("*.mp4")] == ["a-red-ball-996c8c8a64.mp4"]
     assert "1 made" in cli("generate --prompt-file prompts.txt --frames 5 --steps 1 --far-field").out

@@ -13,7 +13,7 @@ from radial_attn.adapters.fp8 import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import wan_name
-from tests.generation.four_steps import CAP, command_line, in_hub_cache
+from tests.generation.four_steps import CAP, command_line, in_hub_cache, warnings_of
 from tests.published import PUBLISHED, cache_stand_in
 from tests.single_files import finish_gguf
 
@@ -82,7 +82,7 @@ def test_it_gives_each_expert_two_of_the_loras_four_steps(recipe, offload_anywhe
     for expert in (pipe.transformer, pipe.transformer_2):
         layer = expert.blocks[0].attn1.to_q
         assert layer.base_layer.weight.shape == (256, 144) and list(layer.scaling.values()) == [1]
-    assert result.frames.std() > 0 and "warning" not in result.err
+    assert result.frames.std() > 0 and not warnings_of(result)
 
 
 @pytest.mark.gpu

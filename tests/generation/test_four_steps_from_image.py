@@ -17,7 +17,7 @@ from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import as_authors, wan_name
 from tests.generation.clips import distance
-from tests.generation.four_steps import CAP, command_line, in_hub_cache
+from tests.generation.four_steps import CAP, command_line, in_hub_cache, warnings_of
 from tests.generation.weights import SCALED, TOKENIZER, stored_once
 from tests.published import PUBLISHED, cache_stand_in
 
@@ -56,7 +56,7 @@ def runs(cli, tmp_path, monkeypatch):
             left_out = FILE_FLAGS if from_folder else ()
             words = [word for flag, value in given.items() if flag not in left_out for word in (flag, value)]
             result = cli("generate", words, *flags, *more, ["--model", folder] if from_folder else [])
-            assert result.status == 0 and "warning" not in result.err, result.err
+            assert result.status == 0 and not warnings_of(result), result.err
             return result
 
         return run

@@ -196,13 +196,13 @@ def test_a_large_model_on_a_cpu_is_warned_of_before_any_weights_are_read(cli, co
 def test_either_expert_may_be_absent_if_it_has_no_step(generate, copy_of, absent, boundary, how):
     folder = copy_of("wan2.2-a14b")
     edit_json(folder / "model_index.json", boundary_ratio=boundary)
-    want = generate("--steps 8", model=folder).frames
+    want = generate("--pattern radial --steps 8", model=folder).frames
     shutil.rmtree(folder / absent)
     edit_json(folder / "model_index.json", **({absent: [None, None]} if how == "index" else {}))
-    result = generate("--steps 8", model=folder)
+    result = generate("--pattern radial --steps 8", model=folder)
     assert np.array_equal(result.frames, want) and "5 of 8 sparse" in result.out
     edit_json(folder / "model_index.json", boundary_ratio=0.875)
-    generate("--steps 8", model=folder).assert_refused(f"has no {absent}, which would take")
+    generate("--pattern radial --steps 8", model=folder).assert_refused(f"has no {absent}, which would take")
 
 
 def test_a_plain_install_reads_spiece_files_and_leaves_triton_to_torch():

@@ -89,7 +89,7 @@ def test_the_runtimes_reports_layout_and_calibration_of_d786f8c_give_what_they_g
     from_files = freeze_d786f8c.runtimes()
     del from_files["level"]  # in a new program, a level's density is a ceiling
     for name, (pickled, output, report) in pickle.loads(Path("d786f8c/runtimes.pickle").read_bytes()).items():
-        for runtime in (pickled, from_files.get(name, pickled)):
+        for runtime in filter(None, (pickled, from_files.get(name))):
             assert_same(freeze_d786f8c.attend(runtime), output, 1e-5)
             assert str(runtime.report()).partition("  time")[0] == str(report).partition("  time")[0]
 

@@ -147,7 +147,8 @@ def test_the_warm_up_is_not_quantized(monkeypatch, quality):
 @pytest.mark.parametrize(("quantize_dense", "dense"), [(False, "stock"), (True, "quantizing")])
 def test_dense_steps_and_layers_are_quantized_only_on_request(monkeypatch, quantize_dense, dense):
     monkeypatch.setitem(BACKENDS, "quantizing", Quantizing())
-    runtime = Runtime(backend="quantizing", dense_steps=1, dense_last_steps=1, quantize_dense=quantize_dense)
+    settings = {"dense_steps": 1, "dense_last_steps": 1, "quantize_dense": quantize_dense}
+    runtime = Runtime(pattern="radial", backend="quantizing", **settings)
     routes = runtime.routes(TokenGrid(16, 256), torch.device("cpu"), torch.float32, 16, False, False)
     backends = [[runtime.start_call(routes, "", depth)[0].backend for depth in (0, 1)] for _ in runtime.steps("abc")]
     assert backends == [[dense, dense], [dense, "quantizing"], [dense, dense]]

@@ -192,7 +192,8 @@ def test_attention_is_timed_on_the_gpu_without_making_the_host_wait():
 
 @pytest.mark.filterwarnings("ignore:radial_attn. dense_steps")
 def test_steps_sets_each_step_and_starts_a_new_report():
-    runtime, q = Runtime(dense_steps=1, dense_layers=0, backend="reference"), torch.randn(1, 8 * 128, 1, 16)
+    runtime = Runtime(pattern="radial", dense_steps=1, dense_layers=0, backend="reference")
+    q = torch.randn(1, 8 * 128, 1, 16)
     for timesteps, counts in (("a", (0, 1)), ("a", (0, 1)), ("abc", (2, 3))):
         for i, timestep in enumerate(runtime.steps(timesteps)):
             assert timestep == timesteps[i]

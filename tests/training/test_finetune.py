@@ -123,7 +123,7 @@ def test_generate_takes_its_defaults_from_the_lora(finetune, generate):
     assert (made["fps"], made["scheduler"]) == (12, {"flow_shift": 4})
     overridden = settings("--lora lora --block-size 128 --dense-layers 1")["attention"]
     assert (overridden["block_size"], overridden["dense_layers"], overridden["decay_factor"]) == (128, 1, 0.5)
-    assert settings("--lora dense")["attention"]["decay_factor"] == 0.2
+    assert settings("--lora dense")["attention"]["quality"] == "balanced"
 
     for change, cause in (({"version": 2}, "upgrade"), ({"attention": {"block_size": 7}}, "damaged radial settings")):
         save_file(load_file(f"lora/{LORA}"), "other.safetensors", {"radial_attn": json.dumps(record | change)})

@@ -155,7 +155,7 @@ def apply(
         BackendError: The named backend lacks what a setting needs.
 
     Example:
-        >>> with apply(pipe, dense_steps=1, backend="reference") as handle:
+        >>> with apply(pipe, pattern="radial", dense_steps=1, backend="reference") as handle:
         ...     video = pipe("a red ball", height=128, width=128, num_frames=17, num_inference_steps=2).frames[0]
         >>> handle.report().sparse_steps
         1

@@ -43,7 +43,22 @@ def _speed_up():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+    interpreter.ReduceOps.apply_impl = _with_vectorised_xor(interpreter.ReduceOps.apply_impl)
     interpreter._get_np_dtype = _cached_for_scalars(interpreter._get_np_dtype)
+
+
+def _with_vectorised_xor(reduce):
+    """`tl.sort` is built on this reduction, for which it would loop over the elements."""
+    import numpy as np
+    import triton.language as tl
+
+    def vectorised(self, tensors):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return reduce(self, tensors)
+        result = np.bitwise_xor.reduce(tensors[0].handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(result, tensors[0].dtype)
+
+    return vectorised
 
 
 def _cached_for_scalars(numpy_dtype):

@@ -224,7 +224,7 @@ class Mask(ABC):
     ) -> None:
         """Raise `InputError` unless it fits a model with these numbers of heads, by the name of the layer."""
 
-    def build_kernels(self, noise: Callable[[], Tensor], grid: TokenGrid, backend: str) -> None:  # noqa: B027
+    def build_kernels(self, noise: Callable[[], Tensor], grid: TokenGrid, settings: MaskSettings) -> None:  # noqa: B027
         """Compile what the first call would wait for. `noise` makes a tensor like that call's queries."""
 
     def __repr__(self) -> str:

@@ -4,8 +4,8 @@ Run it in a process of its own, without TRITON_INTERPRET:
 
     python -m tests.kernels.offline hopper|portable|gluon:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
 
-PART is `backward`, `quality`, `adaptive` or `packed`; by default it is the forward kernel. `gluon` is the portable
-backend with its Gluon build.
+PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `gluon` is the
+portable backend with its Gluon build.
 """
 
 import json
@@ -30,6 +30,7 @@ from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.masks.adaptive.arrangement import arrange
 from radial_attn.masks.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.tolerance.call import CheckedItem
 from radial_attn.ops.summaries import SummaryPlan
 
 
@@ -83,6 +84,11 @@ def build(spec, handle_launches=compile_launches):
         elif "adaptive" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
             next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
+        elif "tolerance" in more:
+            long = x.new_empty(1, 2**17, *x.shape[2:])
+            item = CheckedItem(0, long, long, long, None, AdaptiveRule(1.0, 0, 0, 0.03, 32, 4096), 1.0, backend)
+            next(item.arrange())
+            item.checks(long)
         elif "packed" in more:
             ends = torch.tensor([0, 100, 256])
             plan = backend.plan_varlen(VarlenLayout(ends, ends, (None, None), 1), x, x, gradients=True)

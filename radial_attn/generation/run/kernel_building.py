@@ -28,4 +28,4 @@ def attend_noise(job: Job) -> None:
     def noise() -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=job.placement.dtype)
 
-    job.settings.mask.build_kernels(noise, grid, job.settings.backend)
+    job.settings.mask.build_kernels(noise, grid, job.settings)

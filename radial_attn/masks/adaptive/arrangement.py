@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,26 @@ from torch import Tensor
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import SUMMARY_TILE, Reordering, Summaries, Tiles, clamp_lengths, pad_head_dim
+from radial_attn.kernels.common.launch import Reordering, Slope, Summaries, Tiles, clamp_lengths, pad_head_dim
 from radial_attn.masks.adaptive import plain
-from radial_attn.masks.adaptive.kernels.method import BLOCK, PART, RUN, SLOPE_PIECES, Counts
+from radial_attn.masks.adaptive.kernels.method import (
+    BLOCK,
+    MOST_HEADS_AT_ONCE,
+    PART,
+    RUN,
+    SLOPE_PIECES,
+    Counts,
+    Decision,
+    Ordering,
+    run_slots,
+)
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 
+if TYPE_CHECKING:
+    from radial_attn.masks.adaptive.kernels.summaries import Runs
+
 _MEMORY_SHARE = 0.48  # the scratch memory allowed, as a share of the size of Q, K and V together
+_TABLES_SHARE = 0.24  # the same beside the sorted K and V of all heads, which a tolerance holds
 
 
 def problem_of(q: Tensor) -> Problem:
@@ -122,45 +136,72 @@ def _by_kernels(
     scale: float,
     backend: Backend[Any],
 ) -> Iterator[Arrangement]:
-    from radial_attn.masks.adaptive.kernels import choice, slope, tree
+    from radial_attn.masks.adaptive.kernels import choice, slope
     from radial_attn.masks.adaptive.kernels.summaries import summarise
 
-    (_, q_tokens, heads, dim), (_, kv_tokens, kv_heads, _) = q.shape, k.shape
-    slots, runs = rule.summary_slots(kv_tokens), ceil_div(kv_tokens, RUN * SUMMARY_TILE) * SUMMARY_TILE
-    width = backend.tile_width(problem_of(q))
-    own_q, own_k, own_v = q[item], k[item], v[item]
-    ordering = tree.find_orders(own_q, own_k, length, rule.sizes(q_tokens, kv_tokens), arch_of(q.device))
-    counts = ordering.counts
+    ordering = sort_tokens(q[item], k[item], length, rule, scale)
 
     def arranged(some: slice) -> Arrangement:
-        own, queries = ordering.of_heads(some), q[item : item + 1, :, some]
-        found = summarise(own_k, own_v, own, some.start, heads // kv_heads, runs, scale)
-        tiles, log_weights = choice.choose(own, found, ceil_div(q_tokens, BLOCK), slots, scale, width)
-        keys, values = _as_batches(found.kv, kv_tokens, dim)
-        key, value = _as_batches(found.vectors, slots, dim)
-        summaries = Summaries(
-            key, value, log_weights[None], BLOCK, slope.fit_slope(found, own.q_moments, counts, scale)
-        )
-        return Arrangement(item, some, queries, keys, values, own.queries, own.keys, counts, summaries, tiles)
+        own = ordering.of_heads(some)
+        runs = summarise(k[item], v[item], own, some.start, q.shape[2] // k.shape[2], scale)
+        importance = choice.importance_of(own, runs, ceil_div(q.shape[1], BLOCK), scale)
+        fitted = slope.fit_slope(runs, own.moments, own.counts, scale)
+        return of_runs(item, some, q, k, rule, backend, own, runs, importance, fitted)
 
-    step = _heads_at_once(q, k, runs, width, backend.exact)
-    for first in range(0, heads, step):
-        yield arranged(slice(first, min(first + step, heads)))
+    yield from map(arranged, groups_of_heads(q, k, backend))
+
+
+def sort_tokens(q: Tensor, k: Tensor, length: Tensor | None, rule: AdaptiveRule, scale: float) -> Ordering:
+    """Sort all heads of one item's `[tokens, heads, dim]` on the device."""
+    from radial_attn.masks.adaptive.kernels.tree import find_orders
+
+    return find_orders(q, k, length, rule.sizes(len(q), len(k)), arch_of(q.device), scale)
+
+
+def of_runs(
+    item: int,
+    heads: slice,
+    q: Tensor,
+    k: Tensor,
+    rule: AdaptiveRule,
+    backend: Backend[Any],
+    ordering: Ordering,
+    runs: "Runs",
+    importance: Tensor,
+    slope: Slope,
+    decision: Decision | None = None,
+) -> Arrangement:
+    """Choose the blocks on the device. `ordering` and the arguments after it are those of these heads alone."""
+    from radial_attn.masks.adaptive.kernels.choice import choose
+
+    slots, width = rule.summary_slots(k.shape[1]), backend.tile_width(problem_of(q))
+    tiles, log_weights = choose(importance, runs, ordering.counts, slots, width, decision)
+    keys, values = _as_batches(runs.kv, k.shape[1], k.shape[3])
+    key, value = _as_batches(runs.vectors, slots, k.shape[3])
+    orders, summaries = (ordering.queries, ordering.keys), Summaries(key, value, log_weights[None], BLOCK, slope)
+    return Arrangement(
+        item, heads, q[item : item + 1, :, heads], keys, values, *orders, ordering.counts, summaries, tiles
+    )
 
 
 def _as_batches(x: Tensor, tokens: int, dim: int) -> list[Tensor]:
     """The first two of `[any, heads, whole tiles, padded dim]`, each as `[1, tokens, heads, dim]`."""
     plane, head, token, _ = x.stride()
-    return [x.as_strided((1, tokens, x.shape[1], dim), (plane, token, head, 1), i * plane) for i in range(2)]
+    return [
+        x.as_strided((1, tokens, x.shape[1], dim), (plane, token, head, 1), x.storage_offset() + i * plane)
+        for i in range(2)
+    ]
 
 
-def _heads_at_once(q: Tensor, k: Tensor, runs: int, width: int, is_exact: bool) -> int:
-    """How many heads to arrange together: as many as the scratch memory allows, in groups of about equal size."""
-    heads, blocks = q.shape[2], ceil_div(q.shape[1], BLOCK) * runs * RUN // BLOCK
-    ordering = heads * max(q.shape[1], k.shape[1]) * (16 + pad_head_dim(k.shape[3]) * k.element_size() / PART)
-    keys = k.shape[1] * pad_head_dim(k.shape[3]) * (2.1 * k.element_size() + (0 if is_exact else 1))
-    slope = 4 * SLOPE_PIECES * pad_head_dim(k.shape[3]) ** 2
+def groups_of_heads(q: Tensor, k: Tensor, backend: Backend[Any], gathers: bool = True) -> list[slice]:
+    """Groups of about equal size, as large as the scratch memory allows. Without `gathers`, K and V need none."""
+    heads, width, dim = q.shape[2], backend.tile_width(problem_of(q)), pad_head_dim(k.shape[3])
+    blocks = ceil_div(q.shape[1], BLOCK) * run_slots(k.shape[1]) * RUN // BLOCK
+    ordering = heads * max(q.shape[1], k.shape[1]) * (20 + dim * k.element_size() / PART)
+    keys = k.shape[1] * dim * (2.1 * gathers * k.element_size() + (0 if backend.exact else 1))
+    slope = 4 * SLOPE_PIECES * dim**2
     tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # importance, log-weights and tiles
-    room = _MEMORY_SHARE * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
+    room = (_MEMORY_SHARE if gathers else _TABLES_SHARE) * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
     most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
-    return ceil_div(heads, ceil_div(heads, max(1, int(most))))
+    step = ceil_div(heads, ceil_div(heads, min(max(1, int(most)), MOST_HEADS_AT_ONCE)))
+    return [slice(first, min(first + step, heads)) for first in range(0, heads, step)]

@@ -10,7 +10,7 @@ from radial_attn.backends import check_backend
 from radial_attn.backends.base import Feature
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
-from radial_attn.masks.adaptive.attention import adaptive_attention, attend_adaptively
+from radial_attn.masks.adaptive.attention import attend_adaptively
 from radial_attn.masks.adaptive.kernels.method import BLOCK, RUN
 from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import sorted_levels
@@ -54,11 +54,11 @@ class AdaptiveMask(Mask):
             )
         return AdaptiveSelector(rule, grid)
 
-    def build_kernels(self, noise: Callable[[], Tensor], grid: TokenGrid, backend: str) -> None:
-        """The length and the head size decide which kernels are built. The density and the heads do not."""
-        x, leading, trailing = noise(), grid.video_start, grid.tokens - grid.video_end
-        lengths = torch.full((1,), grid.tokens, dtype=torch.int32, device=x.device) if trailing else None
-        adaptive_attention(x, x, x, leading=leading, trailing=trailing, kv_lengths=lengths, backend=backend)
+    def build_kernels(self, noise: Callable[[], Tensor], grid: TokenGrid, settings: MaskSettings) -> None:
+        """The length, the head size and whether there is a tolerance decide which kernels are built."""
+        x, rule = noise(), self.prepare(grid, settings).rule
+        lengths = torch.full((1,), grid.tokens, dtype=torch.int32, device=x.device) if rule.trailing else None
+        attend_adaptively(x, x, x, lengths, rule, x.shape[3] ** -0.5, settings.backend)
 
 
 class AdaptiveSelector(Selector):

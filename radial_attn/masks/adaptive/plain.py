@@ -29,6 +29,7 @@ class Head(NamedTuple):
         key: The summaries' keys, `[slots, dim]`, and likewise `value`.
         log_weights: Those of the summaries that stand for keys, `[runs]`.
         importance: Of each sorted key block to each sorted query block. Tokens in their own order have none.
+        misfits: Of the queries in the sorted blocks.
     """
 
     q_order: Tensor
@@ -38,6 +39,7 @@ class Head(NamedTuple):
     log_weights: Tensor
     importance: Tensor | None = None
     slope: Slope | None = None
+    misfits: Tensor | None = None
 
     def summaries(self, kept: Tensor, log_gain: float = 0.0) -> Summaries:
         """Those of the blocks that `kept`, which is boolean `[sorted query blocks, sorted key blocks]`, skips."""
@@ -87,7 +89,10 @@ def order_head(
 
     log_spread = (values.var(1, correction=0).sum(1) + _TINY).log() / 2
     reach = method.REACH * scale * (k_variance @ (q_variance + q_moments.mean.square())).sqrt()
-    parts = queries[q_tree].nan_to_num(0, 0, 0).unflatten(0, (-1, PART)).mean(1)
+    queries = queries[q_tree].nan_to_num(0, 0, 0).unflatten(0, (-1, PART))
+    parts = queries.mean(1)
+    misfits = (queries - parts[:, None]).square() @ k_moments.covariance.diagonal() * scale**2
+    misfits = misfits.flatten().nan_to_num().clamp(0, method.MISFIT_LIMIT) ** 3 + method.LEAST_MISFIT
     importance = (parts @ keys.mean(1).T * scale + reach).log_softmax(1)
     importance += log_spread
     importance = importance.view(counts.q_blocks, BLOCK // PART, counts.k_blocks, BLOCK // RUN).amax((1, 3))
@@ -96,7 +101,7 @@ def order_head(
     slope = _slope(
         (keys - key[:runs, None]) * shares[..., None], values - value[:runs, None], log_spread, q_moments.mean
     )
-    return head._replace(importance=importance, slope=slope)
+    return head._replace(importance=importance, slope=slope, misfits=misfits)
 
 
 def _slope(keys: Tensor, values: Tensor, log_spread: Tensor, q_mean: Tensor) -> Slope:

@@ -104,7 +104,7 @@ def _fit(
     length: "tl.tensor | None",
     counts: tl.tensor,
     maps: tl.tensor,
-    q_moments: tl.tensor,
+    moments: tl.tensor,
     kv_tokens: tl.tensor,
     pads_queries: tl.tensor,
     leading: tl.tensor,
@@ -128,9 +128,10 @@ def _fit(
         tl.store(counts + 3, kv_tokens)
 
     q_mean, q_variance, q_covariance = _moments(q, q_strides, head, leading, q_blocks * BLOCK, DIM, PADDED_DIM)
-    tl.store(q_moments + head * 2 * PADDED_DIM + channel, q_mean)
-    tl.store(q_moments + (head * 2 + 1) * PADDED_DIM + channel, q_variance)
+    tl.store(moments + head * 3 * PADDED_DIM + channel, q_mean)
+    tl.store(moments + (head * 3 + 1) * PADDED_DIM + channel, q_variance)
     k_mean, k_variance, k_covariance = _moments(k, k_strides, head // group, leading, k_blocks * BLOCK, DIM, PADDED_DIM)
+    tl.store(moments + (head * 3 + 2) * PADDED_DIM + channel, k_variance)
     for_keys = (channel[:, None] % _RANK == tl.arange(0, _RANK)[None, :]).to(tl.float32)
     for_queries = for_keys
     for _ in range(_FIT_ROUNDS):
@@ -185,14 +186,14 @@ def project(
 
     Returns:
         The features, `[2, heads, places, rank]` by position in the video; two copies of the initial permutations,
-        `[2, 2, heads, places]`; the queries' moments; and the `Counts`.
+        `[2, 2, heads, places]`; the channels' moments; and the `Counts`.
     """
     (q_tokens, heads, dim), (kv_tokens, kv_heads, _) = q.shape, k.shape
     padded_dim, blocks = pad_head_dim(dim), ceil_div(max(q_tokens, kv_tokens), method.BLOCK)
     inputs, places, last = (q, q.stride(), k, k.stride()), blocks * method.BLOCK, (heads // kv_heads, dim, padded_dim)
     counts = q.new_empty(4, dtype=torch.int32)
     maps = q.new_empty((2, heads, padded_dim + 2, method.RANK), dtype=torch.float32)
-    q_moments = maps.new_empty((heads, 2, padded_dim))
+    moments = maps.new_empty((heads, 3, padded_dim))
     pads_queries = int(q_tokens == kv_tokens)
     stages = 1 if 100 <= arch < 120 else 2  # Triton 3.6 crashes as it pipelines this kernel for sm100
     _fit[(heads,)](
@@ -200,7 +201,7 @@ def project(
         length,
         counts,
         maps,
-        q_moments,
+        moments,
         kv_tokens,
         pads_queries,
         *sizes,
@@ -214,4 +215,4 @@ def project(
     _project[heads * blocks, 2](
         *inputs, counts, maps, features, orders, places, sizes.leading, heads, *last, enable_fp_fusion=True
     )
-    return features, orders, q_moments, counts
+    return features, orders, moments, counts

@@ -58,7 +58,7 @@ def _covariances(
 def _finish(
     sums: tl.tensor,
     numbers: tl.tensor,
-    q_moments: tl.tensor,
+    moments: tl.tensor,
     counts: tl.tensor,
     matrix: tl.tensor,
     offset: tl.tensor,
@@ -77,7 +77,7 @@ def _finish(
     samples = tl.minimum(tl.maximum(valid_runs, 1), _SAMPLES)
     rounded = finite_or_zero((total * scale / samples).to(matrix.dtype.element_ty).to(tl.float32))
     tl.store(matrix + head * PADDED_DIM * PADDED_DIM + within, rounded)
-    q_mean = tl.load(q_moments + head * 2 * PADDED_DIM + row)
+    q_mean = tl.load(moments + head * 3 * PADDED_DIM + row)
     tl.store(offset + head * PADDED_DIM + column, tl.sum(q_mean[:, None] * rounded, 0))
 
     run = spread(tl.arange(0, _SAMPLES), _SAMPLES, valid_runs)
@@ -88,9 +88,9 @@ def _finish(
     tl.store(size + head, tl.where(count > 0, usual, 0.0), mask=tl.program_id(1) == 0)
 
 
-def fit_slope(runs: Runs, q_moments: Tensor, counts: Tensor, scale: float) -> Slope:
+def fit_slope(runs: Runs, moments: Tensor, counts: Tensor, scale: float) -> Slope:
     _, heads, keys, padded_dim = runs.kv.shape
-    run_count, sums = runs.numbers.shape[2], q_moments.new_empty((heads, _PIECES.value, padded_dim, padded_dim))
+    run_count, sums = runs.numbers.shape[2], moments.new_empty((heads, _PIECES.value, padded_dim, padded_dim))
     _covariances[(heads * _PIECES.value,)](
         *runs, counts, sums, heads, keys, run_count, padded_dim, num_warps=8, enable_fp_fusion=True
     )
@@ -98,6 +98,6 @@ def fit_slope(runs: Runs, q_moments: Tensor, counts: Tensor, scale: float) -> Sl
         runs.kv.new_empty((heads, padded_dim, padded_dim)), sums.new_empty((heads, padded_dim)), sums.new_empty(heads)
     )
     _finish[heads, padded_dim // 16](
-        sums, runs.numbers, q_moments, counts, *slope, scale, run_count, padded_dim, enable_fp_fusion=True
+        sums, runs.numbers, moments, counts, *slope, scale, run_count, padded_dim, enable_fp_fusion=True
     )
     return slope

@@ -21,10 +21,13 @@ _SLOPE_VARIANCE = tl.constexpr(method.SLOPE_VARIANCE)
 class Runs(NamedTuple):
     """The sorted keys and values, and each run's statistics: zeros outside the sorted blocks, with logs in base 2."""
 
-    kv: Tensor  # [2, heads, whole runs of keys, padded dim]
+    kv: Tensor  # [2, heads, whole blocks of keys, padded dim]
     vectors: Tensor  # [3, heads, runs, padded dim]: the summary's key and value, and the plain mean of the keys
     numbers: Tensor  # float32 [heads, 3, runs]: the log-weight, REACH standard deviations of the scores, log std of V
     shares: Tensor  # float16 [heads, runs, RUN]: each key's weight in the fit of the slope
+
+    def of_heads(self, heads: slice) -> "Runs":
+        return Runs(self.kv[:, heads], self.vectors[:, heads], self.numbers[heads], self.shares[heads])
 
 
 @triton.jit
@@ -41,8 +44,9 @@ def _summarise(
     v: tl.tensor,
     v_strides: tl.tuple,
     order: tl.tensor,
-    q_moments: tl.tensor,
+    moments: tl.tensor,
     counts: tl.tensor,
+    wanted: "tl.tensor | None",
     kv: tl.tensor,
     vectors: tl.tensor,
     numbers: tl.tensor,
@@ -58,6 +62,9 @@ def _summarise(
     PADDED_DIM: tl.constexpr,
 ) -> None:
     head, run = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads
+    if wanted is not None:  # noqa: SIM102 (decided at compile time)
+        if tl.load(wanted + head) == 0:
+            return
     place, channel = run * RUN + tl.arange(0, RUN), tl.arange(0, PADDED_DIM)
     vectors += (head * runs + run) * PADDED_DIM + channel
     plane = heads.to(tl.int64) * runs * PADDED_DIM
@@ -74,8 +81,8 @@ def _summarise(
     tl.store(kv + (heads + head) * key_runs * RUN * PADDED_DIM + within, values)
 
     # Average the keys and values with the mean query's softmax weights, so that the summary is exact for that query.
-    q_mean = tl.load(q_moments + head * 2 * PADDED_DIM + channel)
-    q_variance = tl.load(q_moments + (head * 2 + 1) * PADDED_DIM + channel)
+    q_mean = tl.load(moments + head * 3 * PADDED_DIM + channel)
+    q_variance = tl.load(moments + (head * 3 + 1) * PADDED_DIM + channel)
     factor = tl.full([], scale, tl.float32) * LOG2_E
     keys = keys.to(tl.float32)
     scores = tl.sum(keys * (q_mean * factor)[None, :], 1)
@@ -100,11 +107,23 @@ def _summarise(
     tl.store(numbers + 2 * runs, 0.5 * tl.log2(tl.sum(v_variance) + 1e-30))
 
 
-def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: int, runs: int, scale: float) -> Runs:
-    """For `ordering`'s query heads, which start at `first_head`. `k` and `v` are `[tokens, all kv heads, dim]`."""
-    heads, dim = len(ordering.keys), k.shape[2]
-    padded_dim, key_runs = pad_head_dim(dim), ceil_div(len(k), method.RUN)
-    result = Runs(
+def summarise(
+    k: Tensor,
+    v: Tensor,
+    ordering: Ordering,
+    first_head: int,
+    group: int,
+    scale: float,
+    again: tuple[Runs, Tensor] | None = None,
+) -> Runs:
+    """For `ordering`'s query heads, which start at `first_head`. `k` and `v` are `[tokens, all kv heads, dim]`.
+
+    `again` is an earlier result to write over, and int32 `[heads]` with a 0 for each head that is to stay as it is.
+    """
+    heads, dim, runs = len(ordering.keys), k.shape[2], method.run_slots(len(k))
+    padded_dim, key_runs = pad_head_dim(dim), ceil_div(len(k), method.BLOCK) * (method.BLOCK // method.RUN)
+    result, wanted = again or (None, None)
+    result = result or Runs(
         k.new_empty((2, heads, key_runs * method.RUN, padded_dim)),
         k.new_empty((3, heads, runs, padded_dim)),
         k.new_empty((heads, 3, runs), dtype=torch.float32),
@@ -116,8 +135,9 @@ def summarise(k: Tensor, v: Tensor, ordering: Ordering, first_head: int, group: 
         v,
         v.stride(),
         ordering.keys,
-        ordering.q_moments,
+        ordering.moments,
         ordering.counts,
+        wanted,
         *result,
         scale,
         ordering.keys.stride(0),

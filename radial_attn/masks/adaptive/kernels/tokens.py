@@ -6,6 +6,10 @@ import triton.language as tl
 from radial_attn.masks.adaptive.kernels import method
 
 BLOCK, RUN, PART = tl.constexpr(method.BLOCK), tl.constexpr(method.RUN), tl.constexpr(method.PART)
+RUNS_IN_BLOCK = tl.constexpr(method.BLOCK // method.RUN)
+PROBES, PROBE_TILE = tl.constexpr(method.PROBES), tl.constexpr(method.PROBE_TILE)
+GAINS = tl.constexpr(len(method.LOG_GAINS))
+SKETCH, LEVELS = tl.constexpr(method.SKETCH), tl.constexpr(method.LEVELS)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from radial_attn.masks.adaptive.kernels.tokens import BLOCK, PART, finite_or_zer
 
 _RANK, _SAMPLES = tl.constexpr(method.RANK), tl.constexpr(method.CUT_SAMPLES)
 _STARTS, _ROUNDS = tl.constexpr(method.CUT_STARTS), tl.constexpr(method.CUT_ROUNDS)
+_MISFIT_LIMIT, _LEAST_MISFIT = tl.constexpr(method.MISFIT_LIMIT), tl.constexpr(method.LEAST_MISFIT)
 _BAND_BITS = tl.constexpr(6)
 _BANDS = tl.constexpr(64)
 
@@ -173,14 +174,18 @@ def _split_blocks(
     counts: tl.tensor,
     q: tl.tensor,
     q_strides: tl.tuple,
+    moments: tl.tensor,
     q_means: tl.tensor,
+    misfits: tl.tensor,
+    block_misfits: tl.tensor,
+    scale: tl.tensor,
     heads: tl.tensor,
     places: tl.tensor,
     leading: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Bisect a block of keys into runs, or a block of queries into parts. For queries, also store each part's mean."""
+    """Bisect a block of keys into runs, or a block of queries into parts. For queries, also store means and misfits."""
     block, head, side = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if block >= tl.load(counts + side):
         return
@@ -191,15 +196,26 @@ def _split_blocks(
         for half in range(2):
             _halve_small(features, order + half * (BLOCK // 2), BLOCK // 2)
         means = q_means + (first + block * BLOCK) // PART * PADDED_DIM + tl.arange(0, PADDED_DIM)
+        k_variance = tl.load(moments + (head * 3 + 2) * PADDED_DIM + tl.arange(0, PADDED_DIM)) * scale * scale
+        sums = tl.zeros([PART], tl.float32)
         for part in range(BLOCK // PART):
             token = tl.load(order + part * PART + tl.arange(0, PART))
             queries = load_tokens(q, q_strides, head, token, token >= 0, DIM, PADDED_DIM).to(tl.float32)
-            tl.store(means + part * PADDED_DIM, tl.sum(finite_or_zero(queries), 0) * (1.0 / PART))
+            queries = finite_or_zero(queries)
+            mean = tl.sum(queries, 0) * (1.0 / PART)
+            tl.store(means + part * PADDED_DIM, mean)
+            queries -= mean[None, :]
+            variance = tl.sum(queries * queries * k_variance[None, :], 1)
+            variance = tl.where(variance < _MISFIT_LIMIT, variance, _MISFIT_LIMIT)
+            misfit = variance * variance * variance + _LEAST_MISFIT
+            tl.store(misfits + first + block * BLOCK + part * PART + tl.arange(0, PART), misfit)
+            sums += misfit
+        tl.store(block_misfits + first // BLOCK + block, tl.sum(sums))
 
 
-def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int) -> Ordering:
-    """The arguments are those of `project`."""
-    features, orders, q_moments, counts = project(q, k, length, sizes, arch)
+def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch: int, scale: float) -> Ordering:
+    """The arguments are those of `project`, and the factor of the scores."""
+    features, orders, moments, counts = project(q, k, length, sizes, arch)
     (_, _, heads, places), leading, most_blocks = orders.shape, sizes.leading, max(sizes.q_blocks, sizes.k_blocks)
     order, spare, scratch = orders[0], orders[1], orders.new_empty((2, heads, places), dtype=torch.int8)
     nodes = 1
@@ -223,15 +239,19 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch:
     _halve_pairs[(2 * heads * nodes,)](
         features, order, counts, nodes, heads, places, leading, num_warps=1, enable_fp_fusion=True
     )
-    dims = q.shape[2], q_moments.shape[2]
+    dims = q.shape[2], moments.shape[2]
     q_means = q.new_empty((heads, places // method.PART, dims[1]))
+    misfits = moments.new_empty((heads, places)), moments.new_empty((heads, places // method.BLOCK))
     _split_blocks[most_blocks, heads, 2](
         features,
         order,
         counts,
         q,
         q.stride(),
+        moments,
         q_means,
+        *misfits,
+        scale,
         heads,
         places,
         leading,
@@ -239,4 +259,4 @@ def find_orders(q: Tensor, k: Tensor, length: Tensor | None, sizes: Sizes, arch:
         num_warps=1,
         enable_fp_fusion=True,
     )
-    return Ordering(order[0], order[1], q_moments, q_means, counts)
+    return Ordering(order[0], order[1], moments, q_means, *misfits, counts)

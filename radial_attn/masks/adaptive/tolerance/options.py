@@ -11,10 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from radial_attn.masks.adaptive.kernels.method import BLOCK, LEVELS, PROBE_TILE, PROBES
+from radial_attn.masks.adaptive.kernels.method import BLOCK, LEVELS
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.radial.rule import PATTERNS, BlockGrid, RadialPattern, build_layout
-from radial_attn.ops.sampling import spread
 
 DENSITIES = (0.012, 0.02, 0.03, 0.045, 0.06, 0.08, 0.105, 0.135, 0.17, 0.22, 0.28, 0.36, 0.46, 0.6, 0.78, 1.0)
 DENSE = LEVELS - 1
@@ -25,6 +24,7 @@ _NARROWER = replace(_NARROW, thinning_width=2**30), _NARROW  # a token's own fra
 _WIDER = replace(_PUBLISHED, thinning_width=1), PATTERNS["hunyuan"], RadialPattern(True, 1.0, 2.0, 1)
 
 
+@functools.lru_cache(maxsize=64)
 def sorted_levels(rule: AdaptiveRule) -> tuple[tuple[AdaptiveRule, ...], int]:
     """The rule of each sorted level, and the level of the ceiling, which takes the place of the nearest one."""
     nearest = min(range(DENSE), key=lambda level: abs(math.log(DENSITIES[level] / rule.density)))
@@ -51,12 +51,7 @@ def _radial_levels(grid: BlockGrid, rows: int, columns: int) -> Tensor:
     levels = torch.full((rows, columns), len(masks), dtype=torch.int8, device="cpu")
     for level in reversed(range(len(masks))):
         levels.masked_fill_(masks[level], level)
+    for level in range(len(_NARROWER) + 1, len(masks)):
+        if (levels <= level).float().mean() > DENSITIES[-2]:  # it would save too little to be worth any error
+            return levels.clamp_(max=level)
     return levels
-
-
-def probe_places(q_blocks: int, device: torch.device) -> Tensor:
-    """The probes' positions in an order. Each `PROBE_TILE` of them is spread over all the blocks.
-
-    In the sorted order, every kind of query that is common enough to fill the gap between two probes gets one.
-    """
-    return spread(PROBES, q_blocks * BLOCK, device).view(PROBE_TILE, -1).T.flatten()

@@ -1,4 +1,4 @@
-"""The plain torch version of the probes, for one head. It compares whole outputs, where the kernels sketch them."""
+"""The probes of one head in plain torch: which queries they are, and their errors at every level."""
 
 import math
 from typing import NamedTuple
@@ -7,16 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from radial_attn.masks.adaptive.kernels.method import BLOCK, LEVELS, LOG_GAINS, RUN, Counts
+from radial_attn.masks.adaptive.kernels.method import BLOCK, BY_MISFIT, LEVELS, LOG_GAINS, PROBES, RUN, Counts
 from radial_attn.masks.adaptive.plain import Head
+from radial_attn.ops.sampling import spread
 
 
 class Probed(NamedTuple):
-    """A probe whose dense output is not finite counts for nothing."""
-
-    tokens: Tensor  # [probes]
     dense: Tensor  # [probes, dim]
     errors: Tensor  # [probes, levels, gains]: the squared distance from `dense`
+
+
+def draw_probes(misfits: Tensor) -> tuple[Tensor, Tensor]:
+    """The probes' positions in the sorted order, and the share of all queries that each stands for.
+
+    They are evenly spaced along the queries' chances, so every kind of query that is common enough gets one.
+    """
+    chances = BY_MISFIT * misfits / misfits.sum() + (1 - BY_MISFIT) / len(misfits)
+    points = spread(PROBES, 2**24, misfits.device) / 2**24
+    places = torch.searchsorted(chances.cumsum(0), points, right=True).clamp(max=len(misfits) - 1)
+    return places, 1 / (chances[places] * len(misfits) * PROBES)
 
 
 def levels_by_importance(importance: Tensor, kept: Tensor) -> Tensor:
@@ -53,6 +62,6 @@ def probe(
     errors /= ((kept_weight + gains * far_weight) / total).square()
     # Where both weights underflow, the level has missed all that this query attends to.
     errors = errors.where(errors.isfinite(), 4 * dense.square().sum(1)[:, None, None])
+    errors = errors.where(dense.isfinite().all(1)[:, None, None], math.inf)
     errors[:, -1] = 0
-    is_finite = dense.isfinite().all(1)
-    return Probed(tokens, dense, errors.where(is_finite[:, None, None], 0))
+    return Probed(dense, errors)

@@ -57,7 +57,7 @@ def test_the_warm_up_runs_at_its_own_density():
 def test_the_density_has_a_default_whatever_the_preset():
     settings = Runtime("hunyuan", pattern="adaptive").settings
     assert (settings.density, settings.decay_factor) == (0.15, None)
-    assert Runtime("hunyuan").settings.pattern == "hunyuan"
+    assert Runtime("hunyuan", pattern="radial").settings.pattern == "hunyuan"
 
 
 @pytest.mark.parametrize(

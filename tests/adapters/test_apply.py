@@ -258,7 +258,8 @@ def test_the_patch_adds_only_views_around_attention():
     with Operators() as stock:
         forward(model)
     radial_attn.apply(model, **SPARSE)
-    forward(model)
+    for _ in range(2):  # the first four calls are also measured
+        forward(model)
     with Operators() as patched:
         forward(model)
     assert patched.counts - stock.counts == {torch.ops.radial_attn.sparse_attention.default: 2}

@@ -138,7 +138,8 @@ def test_each_pipeline_is_compiled_or_not_as_it_asked(graphs, b_compiles):
     got = turns.run(lambda: outcome(a, handle_a, RUN_A), lambda: outcome(b, handle_b, RUN_B))
     for name, (latents, report) in zip("AB", got, strict=True):
         assert_same(latents, alone(name)[0])
-        assert replace(report, settings=alone(name)[1].settings) == alone(name)[1]
+        eager = alone(name)[1]  # under a fixed density or mask, only eager calls are sampled for their error
+        assert replace(report, settings=eager.settings, error=eager.error, why_unmeasured=None) == eager
     assert any("adaptive" in graph.code for graph in graphs.graphs) == b_compiles
     assert any("sparse_attention" in graph.code for graph in graphs.graphs)
     handle_a.remove()

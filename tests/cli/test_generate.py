@@ -191,7 +191,7 @@ def test_offloading_hooks_leave_the_video_as_it_is(offload, build):
 
 @pytest.mark.gpu
 def test_the_built_in_model_runs_sparse_on_a_gpu(cli):
-    result = cli("generate")
+    result = cli("generate --frames 257")  # at its own length, a tolerance gains nothing on a GPU
     assert result.frames.std() > 1 and re.search("calls on (hopper|triton)", result.out), result.out
     assert result.pipes[0].transformer.proj_out.weight.dtype == torch.bfloat16
 

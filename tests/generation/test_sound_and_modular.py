@@ -59,7 +59,7 @@ def test_the_picture_and_the_sound_are_the_stock_pipelines(cli, stand_in, name):
     ("name", "flags", "forwards"), [("ltx2", "", 2), ("ltx2.3", "", 3), ("ltx2.3", "--guidance 1", 1)]
 )
 def test_ltx2_runs_no_forward_for_nothing(run, caplog, name, flags, forwards):
-    result = run(name, flags)
+    result = run(name, flags, "--pattern radial")
     assert f"of {3 * 2 * forwards} calls" in result.out and "9 frames with sound" in result.out
     assert "warning" not in result.err and "non-standard module" not in caplog.text
 
@@ -95,7 +95,7 @@ def test_minimax_h3_starts_and_ends_on_pictures_from_a_folder_as_diffusers_saves
     (folder / "model_index.json").unlink()
     for weights in (folder / "transformer_ref").glob("*.safetensors"):
         weights.write_text("This file must not be read.")
-    results = [run("minimax-h3", f"--image a.png --last-image {last}.png", model=folder) for last in "ab"]
+    results = [run("minimax-h3", f"--pattern radial --image a.png --last-image {x}.png", model=folder) for x in "ab"]
     assert distance(*results) > 0 and "1 of 2 sparse" in results[0].out
 
 

@@ -17,6 +17,8 @@ APPLIED_LATER = {
     **dict.fromkeys(("generate", "compare", "estimate"), ("--pattern",)),
     **dict.fromkeys(("mask", "fidelity"), ("--output", "-o")),
 }
+# In `adaptive_attention`, a density of None is still 0.15 unless there is a tolerance, which was added later.
+SAME_MEANING = {("density", "0.15", "None")}
 
 
 def rows(part):
@@ -27,7 +29,8 @@ def assert_takes_the_same_calls(now, then):
     by_name = {name: (kind, default) for name, kind, default in now}
     for place, (name, kind, default) in enumerate(then):
         assert name in by_name, f"{name} has gone"
-        assert default is None or by_name[name][1] == default, f"the default of {name} has changed"
+        is_kept = by_name[name][1] == default or (name, default, by_name[name][1]) in SAME_MEANING
+        assert default is None or is_kept, f"the default of {name} has changed"
         if kind == "KEYWORD_ONLY":
             assert by_name[name][0] in (kind, "POSITIONAL_OR_KEYWORD")
         else:

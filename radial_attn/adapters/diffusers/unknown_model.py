@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from radial_attn.errors import InputError
+from radial_attn.families import FAMILIES
 from radial_attn.families.family import grid_of_latents
 from radial_attn.grid import TokenGrid
 
@@ -62,7 +63,8 @@ def why_unsearchable(transformer: nn.Module) -> str | None:
 
 def not_found(transformer: nn.Module, cause: str) -> InputError:
     name = type(transformer).__name__
-    return with_template(transformer, f"{name} is not a supported model, and its self-attention was not found: {cause}")
+    refusal = f"{name} is not a supported model, and its self-attention was not found: {cause}"
+    return with_template(transformer, f"{refusal}. The supported transformers are {', '.join(FAMILIES)}")
 
 
 def with_template(transformer: nn.Module, refusal: str) -> InputError:

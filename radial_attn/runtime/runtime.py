@@ -63,6 +63,9 @@ class Runtime:
         1
     """
 
+    # If the user named no method, the radial mask's settings. They take over when the default level cannot run.
+    fallback: Settings | None
+
     def __init__(self, preset: str | None = None, **settings: Any) -> None:
         if unknown := settings.keys() - {field.name for field in fields(Settings)} | settings.keys() & {"compile"}:
             raise InputError(
@@ -79,8 +82,7 @@ class Runtime:
     def _set_up(self, model: str, settings: Settings, calibration: Calibration | None = None) -> None:
         """`settings` has been filled from a preset. A pickle brings its `calibration`, as the file may be gone."""
         self.model, self.settings = model, settings
-        # If the user named no method, the radial mask's settings. They take over when the default level cannot run.
-        self.fallback: Settings | None = None
+        self.fallback = None
         self.mask = settings.mask.loaded(settings) if calibration is None else RadialMask(calibration)
         self.calibration = self.mask.calibration if isinstance(self.mask, RadialMask) else None
         self._routes: dict[Hashable, Routes] = {}
@@ -92,9 +94,9 @@ class Runtime:
         """A copy keeps the settings and any step that was given, and starts a report of its own."""
         run = self._runs.reported()
         kept = {"model": self.model, "calibration": self.calibration, "total": run.total}
-        kept["fallback"] = self.fallback and vars(self.fallback)
         step = run.step if run.has_given_step else None
-        return {"version": _STATE_VERSION, "settings": vars(self.settings), "step": step, **kept}
+        settings = {"settings": vars(self.settings), "fallback": self.fallback and vars(self.fallback)}
+        return {"version": _STATE_VERSION, **settings, "step": step, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:

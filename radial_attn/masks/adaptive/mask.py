@@ -32,8 +32,9 @@ class AdaptiveMask(Mask):
     needs_frames = False
 
     def support(self, settings: MaskSettings, selector: Selector | None) -> list[Support]:
-        subject = "adaptive attention" + (", which quality runs," if settings.quality else "")
-        fix = f"leave out {'quality' if settings.quality else 'that pattern'} to get the radial mask"
+        chooser = "quality" if settings.quality else None if settings.tolerance is None else "tolerance"
+        subject = "adaptive attention" + (f", which {chooser} runs," if chooser else "")
+        fix = f"leave out {chooser or 'that pattern'} to get the radial mask"
         return [Support(subject, self.supports, fix)]
 
     def check(self, settings: MaskSettings) -> None:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# The relative error that rounding alone gives a call: by the name of its dtype, and on an 8-bit backend.
+ROUNDING, ROUNDING_IN_8_BITS = {"bfloat16": 0.002, "float16": 0.0003}, 0.008
+
 
 class Kind(IntEnum):
     """What a head ran."""
@@ -21,8 +24,8 @@ class HeadChecks(NamedTuple):
     are 0 where the whole call ran dense without probes. They are NaN for a head whose output is not finite.
 
     Attributes:
-        squared_error: Of the call's output against dense attention, on the probe queries.
-        squared_norm: Of dense attention's output on the same queries.
+        squared_error: Of the call's output against dense attention: a mean over the queries, estimated from the probes.
+        squared_norm: The same of dense attention's output. Both may carry a common factor, so use only their ratio.
         density: The share of all blocks that the head computed exactly.
         kind: A `Kind`.
         is_capped: 1 for all heads of an item in which the ceiling on the density kept the tolerance from being held.

@@ -1,6 +1,7 @@
 """`fidelity --tolerance`: tolerances on every layer of V-JEPA 2, beside one density for all heads."""
 
 import math
+import random
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -110,8 +111,10 @@ def score_tolerances(
             for call in (dense_attention, *(call for call, _ in settings)):
                 call(*inputs)
         dense, dense_ms = time_in_queue(partial(dense_attention, *inputs), device)
-        queued = [_queue(call, inputs, dense) for call, _ in settings]
-        for (_, calls), finish in zip(settings, queued, strict=True):
+        # A GPU's clock depends on the load just before, so the settings run in a new order in each layer.
+        turns = random.Random(len(dense_times)).sample(settings, len(settings))
+        queued = [_queue(call, inputs, dense) for call, _ in turns]
+        for (_, calls), finish in zip(turns, queued, strict=True):
             calls.append(finish(clip, layer))
         dense_times.append(dense_ms())
         progress({tolerance: calls[-1] for tolerance, calls in checked.items()})

@@ -82,6 +82,9 @@ def adaptive_attention(
     scale = check_call(q, k, v, kv_lengths, scale)
     check_axes(q, k, _MOST_HEADS)
     rule = checked_rule(q, k, density, leading, trailing, tolerance, grid)
+    is_short = backend == "auto" and rule.why_no_gain(q.shape[1], k.shape[1], q.device)
+    if is_short and kv_lengths is None and not needs_gradients(q, k, v):  # the operator would add a tenth to its time
+        return _torch_attention(q, k, v, scale)
     return attend_adaptively(q, k, v, kv_lengths, rule, scale, backend)[0]
 
 
@@ -228,13 +231,17 @@ def _dense(
     if not q.numel():
         return q.new_empty(q.shape)
     if rule.tolerance is not None and kv_lengths is None:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-        return out.transpose(1, 2).contiguous()
+        return _torch_attention(q, k, v, scale)
     if rule.tolerance is not None and not backend.exact:
         backend = choose_backend("auto", problem)
     full = q.new_ones((1, ceil_div(q.shape[1], BLOCK), ceil_div(k.shape[1], BLOCK)), dtype=torch.bool)
     return backend.forward(backend.plan_on_device(full, problem, q, k), q, k, v, kv_lengths, scale)[0]
+
+
+def _torch_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    inputs = (x.transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=q.shape[2] != k.shape[2])
+    return out.transpose(1, 2).to(q.dtype).contiguous()
 
 
 def _recall(part: Arrangement, scale: float, use_kernels: bool) -> Tensor:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from radial_attn.backends import BACKENDS
 from radial_attn.masks.adaptive.levels import DEFAULT_QUALITY, LEVELS
+from radial_attn.masks.checks import ROUNDING, ROUNDING_IN_8_BITS
 from radial_attn.runtime.report.layer_errors import LayerErrors
 from radial_attn.runtime.report.tolerance_check import CALL_LIMIT, RMS_LIMIT, ToleranceCheck
 
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from radial_attn.runtime.report.report import Report
 
 _NEARLY_DENSE = 0.9
-# The relative error that rounding alone gives a call.
-_ROUNDING_IN_8_BITS, _ROUNDING = 0.008, {"bfloat16": 0.002}
 
 
 class Verdict(NamedTuple):
@@ -82,9 +81,10 @@ def _ceiling(report: "Report", check: ToleranceCheck) -> str | None:
 def _rounding(check: ToleranceCheck) -> str | None:
     """The cause and its fix, if rounding alone takes up most of the tolerance of the worst call."""
     if check.backend in BACKENDS and not BACKENDS[check.backend].exact:
-        name, error, fix = check.backend, _ROUNDING_IN_8_BITS, "use backend='auto'"
+        name, error, fix = check.backend, ROUNDING_IN_8_BITS, "use backend='auto'"
     else:
-        name, error, fix = check.dtype, _ROUNDING.get(check.dtype, 0.0), "use float16"
+        name, error = check.dtype, ROUNDING.get(check.dtype, 0.0)
+        fix = "use float32" if name == "float16" else "use float16"
     if error * RMS_LIMIT <= check.worst_tolerance:
         return None
     return (

@@ -11,6 +11,8 @@ from radial_attn.masks.adaptive.kernels.levels import Probes
 from radial_attn.masks.adaptive.kernels.probes import Pieces
 from radial_attn.masks.adaptive.kernels.tokens import BLOCK, GAINS, LEVELS, PROBE_TILE, PROBES, RUNS_IN_BLOCK, SKETCH
 
+_TILE = 32  # blocks
+
 
 class Findings(NamedTuple):
     """Float32, for one order."""
@@ -128,8 +130,5 @@ def measure(
     )
     levels, is_radial = (probes.levels, 0) if radial_levels is None else (radial_levels, 1)
     inputs = *pieces, probes.tokens, probes.weights, levels, counts, log_gains, wanted, is_radial, leading
-    _errors[count, heads](*inputs, errors, *found, columns, **TUNE["errors"], enable_fp_fusion=True)
+    _errors[count, heads](*inputs, errors, *found, columns, _TILE, num_warps=1, num_stages=3, enable_fp_fusion=True)
     return found
-
-
-TUNE = {"errors": {"TILE": 32, "num_warps": 1, "num_stages": 3}}

@@ -4,16 +4,14 @@ The values are first *sketched*: projected onto `SKETCH` random directions, whic
 block's output for a probe is then small enough to store. Each tile of probes has its own directions.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import SUMMARY_TILE, Slope
 from radial_attn.kernels.common.rows import LOG2_E
-from radial_attn.kernels.portable.tiles import HeadSlice, load_tile, source
 from radial_attn.masks.adaptive.kernels import method
 from radial_attn.masks.adaptive.kernels.summaries import Runs
 from radial_attn.masks.adaptive.kernels.tokens import BLOCK, PROBE_TILE, PROBES, SKETCH
@@ -39,36 +37,9 @@ def load_rows(x: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
-def _probe_block(
-    q: tl.tensor,
-    sketch: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    factor: tl.tensor,
-    valid: "tl.tensor | None",
-    SKETCH_FIRST: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The log-sum-exp and the sketched output within one block, of whose keys the first `valid` count."""
-    QUERIES: tl.constexpr = q.shape[0]
-    products = tl.dot(q, keys.T)
-    if valid is not None:
-        products = tl.where(tl.arange(0, BLOCK)[None, :] < valid, products, float("-inf"))
-    largest = tl.max(products, 1) * factor
-    weights = tl.exp2(products * factor - largest[:, None])
-    total = tl.sum(weights, 1)
-    if SKETCH_FIRST:
-        outputs = tl.dot(weights.to(q.dtype), tl.dot(values, sketch).to(q.dtype)) * (1.0 / total)[:, None]
-    else:
-        outputs = tl.dot((tl.dot(weights.to(q.dtype), values) * (1.0 / total)[:, None]).to(q.dtype), sketch)
-    is_own = tl.arange(0, QUERIES)[:, None] // PROBE_TILE == tl.arange(0, sketch.shape[1])[None, :] // SKETCH
-    outputs = tl.where(is_own, outputs, 0.0).reshape(QUERIES, QUERIES // PROBE_TILE, SKETCH)
-    return largest + tl.log2(total), tl.sum(outputs, 1)
-
-
-@triton.jit
 def _probe_blocks(
     queries: tl.tensor,
-    kv: "Any",
+    kv: tl.tensor,
     counts: tl.tensor,
     sketch: tl.tensor,
     wanted: tl.tensor,
@@ -76,37 +47,32 @@ def _probe_blocks(
     block_outputs: tl.tensor,
     scale: tl.tensor,
     columns: tl.tensor,
-    QUERIES: tl.constexpr,
-    CHUNK: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    TMA: tl.constexpr,
-    SKETCH_FIRST: tl.constexpr,
 ) -> None:
-    """A program runs `QUERIES` probes over `CHUNK` blocks. `kv` has the keys and the values as a batch of two."""
-    head, length, start = tl.program_id(2), tl.load(counts + 3), tl.program_id(1) * CHUNK
-    if (tl.load(wanted + head) == 0) | (start * BLOCK >= length):
+    """A program owns one block of keys. It is done with V before it loads K, so that three programs fit an SM.
+
+    It sketches V in the directions of all tiles at once. Triton 3.6 miscompiles a narrower product here.
+    """
+    column, head, length = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.load(counts + 3)
+    if (tl.load(wanted + head) == 0) | (column * BLOCK >= length):
         return
-    WIDTH: tl.constexpr = QUERIES // PROBE_TILE * SKETCH
-    first, factor = head.to(tl.int64) * PROBES + tl.program_id(0) * QUERIES, tl.full([], scale, tl.float32) * LOG2_E
-    q, direction = load_rows(queries, first, QUERIES, PADDED_DIM), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    own_sketch = tl.load(sketch + tl.arange(0, PADDED_DIM)[:, None] * (_TILES * SKETCH) + direction[None, :])
-    k, v, at = HeadSlice(kv, head * 0, head), HeadSlice(kv, head * 0 + 1, head), tl.arange(0, QUERIES) * columns
-    block_logs += first * columns + at
-    block_outputs += first * columns * SKETCH + (at[:, None] * SKETCH + tl.arange(0, SKETCH)[None, :])
-    last = length // BLOCK
-    for turn in range(tl.minimum(CHUNK, last - start)):
-        column = start + turn
-        keys = load_tile(k, column * BLOCK, None, BLOCK, PADDED_DIM, PADDED_DIM, TMA)
-        values = load_tile(v, column * BLOCK, None, BLOCK, PADDED_DIM, PADDED_DIM, TMA)
-        log_sum, outputs = _probe_block(q, own_sketch, keys, values, factor, None, SKETCH_FIRST)
-        tl.store(block_logs + column, log_sum)
-        tl.store(block_outputs + column * SKETCH, outputs)
-    if (last < start + CHUNK) & (last * BLOCK < length):
-        keys = load_tile(k, last * BLOCK, None, BLOCK, PADDED_DIM, PADDED_DIM, TMA)
-        values = load_tile(v, last * BLOCK, None, BLOCK, PADDED_DIM, PADDED_DIM, TMA)
-        log_sum, outputs = _probe_block(q, own_sketch, keys, values, factor, length % BLOCK, SKETCH_FIRST)
-        tl.store(block_logs + last, log_sum)
-        tl.store(block_outputs + last * SKETCH, outputs)
+    values = load_rows(kv, ((tl.num_programs(1) + head) * tl.num_programs(0) + column) * BLOCK, BLOCK, PADDED_DIM)
+    values = tl.dot(values, load_rows(sketch, 0, PADDED_DIM, _TILES * SKETCH)).to(values.dtype)
+    keys = load_rows(kv, (head * tl.num_programs(0) + column) * BLOCK, BLOCK, PADDED_DIM)
+    factor = tl.full([], scale, tl.float32) * LOG2_E
+    for tile in range(_TILES):
+        first = head * PROBES + tile * PROBE_TILE
+        products = tl.dot(load_rows(queries, first, PROBE_TILE, PADDED_DIM), keys.T)
+        if (column + 1) * BLOCK > length:
+            products = tl.where(tl.arange(0, BLOCK)[None, :] < length - column * BLOCK, products, float("-inf"))
+        largest = tl.max(products, 1) * factor
+        weights = tl.exp2(products * factor - largest[:, None])
+        total, outputs = tl.sum(weights, 1), tl.dot(weights.to(keys.dtype), values)
+        outputs = tl.where(tl.arange(0, _TILES * SKETCH)[None, :] // SKETCH == tile, outputs, 0.0)
+        outputs = tl.sum(outputs.reshape(PROBE_TILE, _TILES, SKETCH), 1) * (1.0 / total)[:, None]
+        at = (first + tl.arange(0, PROBE_TILE)) * columns + column
+        tl.store(block_logs + at, largest + tl.log2(total))
+        tl.store(block_outputs + at[:, None] * SKETCH + tl.arange(0, SKETCH)[None, :], outputs)
 
 
 @triton.jit(do_not_specialize=["has_slope"])
@@ -159,7 +125,6 @@ def attend_in_pieces(
     sketch: Tensor,
     counts: Tensor,
     scale: float,
-    arch: int,
     wanted: Tensor,
     has_slope: bool,
 ) -> Pieces:
@@ -173,26 +138,12 @@ def attend_in_pieces(
         queries.new_empty((heads, _TILES.value, run_count, method.SKETCH)),
         runs.numbers.new_empty((heads, probes, method.SKETCH)),
     )
-    tune = TUNE["blocks"]
-    kv = source(runs.kv.transpose(1, 2), method.BLOCK, padded_dim, tune["TMA"])
-    _probe_blocks[probes // tune["QUERIES"], ceil_div(runs.kv.shape[2], method.BLOCK * tune["CHUNK"]), heads](
-        queries,
-        kv,
-        counts,
-        sketch,
-        wanted,
-        *pieces[:2],
-        scale,
-        columns,
-        PADDED_DIM=padded_dim,
-        **tune,
-        enable_fp_fusion=True,
+    inputs = queries, runs.kv, counts, sketch, wanted
+    _probe_blocks[runs.kv.shape[2] // method.BLOCK, heads](
+        *inputs, *pieces[:2], scale, columns, padded_dim, num_stages=1, enable_fp_fusion=True
     )
-    inputs = queries, runs.vectors, runs.numbers, tuple(slope), int(has_slope), sketch, wanted
+    summaries = runs.vectors, runs.numbers, tuple(slope), int(has_slope)
     _probe_summaries[run_count // SUMMARY_TILE + 1, _TILES.value, heads](
-        *inputs, *pieces[2:], scale, run_count, padded_dim, enable_fp_fusion=True
+        queries, *summaries, sketch, wanted, *pieces[2:], scale, run_count, padded_dim, enable_fp_fusion=True
     )
     return pieces
-
-
-TUNE = {"blocks": dict(QUERIES=128, CHUNK=16, TMA=False, SKETCH_FIRST=False, num_warps=8, num_stages=2)}

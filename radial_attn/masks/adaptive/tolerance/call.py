@@ -15,10 +15,8 @@ from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import sorted_levels
 from radial_attn.masks.adaptive.tolerance.plain_survey import PlainSurvey
 from radial_attn.masks.adaptive.tolerance.survey import Survey
+from radial_attn.masks.checks import ROUNDING, ROUNDING_IN_8_BITS
 from radial_attn.parallel.peers import Peers
-
-_ROUNDING = {torch.bfloat16: 0.002, torch.float16: 0.0003}  # the relative error of dense attention in these dtypes
-_INT8_ROUNDING = 0.008
 
 
 class CheckedItem:
@@ -45,7 +43,7 @@ class CheckedItem:
         else:
             self.survey = PlainSurvey(item, q, k, v, length, rule, scale)
         table = self.survey.curves.table if peers is None else peers.gather(self.survey.curves.table)
-        rounding = _ROUNDING.get(q.dtype, 0.0) if backend.exact else _INT8_ROUNDING
+        rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0) if backend.exact else ROUNDING_IN_8_BITS
         room = math.sqrt(max(0.0, rule.tolerance**2 - rounding**2))
         choice = self.survey.choose(table, room, sorted_levels(rule)[1])
         self.peers, self.choice = peers, choice if peers is None else choice._replace(options=choice.options[peers.own])

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from radial_attn.backends.base import Backend
-from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Slope
 from radial_attn.masks.adaptive.arrangement import Arrangement, groups_of_heads, of_runs, sort_tokens
@@ -50,7 +49,7 @@ class KernelSurvey(Survey):
         tables = self.tables = tables_of(rule, q, k)
         probes = self.probes = pick_probes(q[item], ordering, self.importance, tables.densities, tables.radial_costs)
         errors = self.importance.new_empty((2 if rule.frames else 1, q.shape[2], PROBES, LEVELS, len(LOG_GAINS)))
-        inputs = probes.queries, runs, self.slope, tables.sketch, ordering.counts, scale, arch_of(q.device)
+        inputs = probes.queries, runs, self.slope, tables.sketch, ordering.counts, scale
         shared, (self.tried, every_head) = (probes, ordering.counts, tables.log_gains), tables.heads
         self.found = measure(attend_in_pieces(*inputs, every_head, True), *shared, every_head, errors[0])
         if rule.frames:

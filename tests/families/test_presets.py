@@ -18,7 +18,7 @@ from radial_attn.runtime import Settings
         ("dense_last_steps", [-0.1, float("inf")]),
         ("dense_layers", [-1, 0.5]),
         ("decay_factor", [0, -1, float("nan")]),
-        ("pattern", ["radial", 3]),
+        ("pattern", ["radiant", 3]),
         ("block_size", [0, 96, None]),
         ("backend", ["flash", None]),
         ("compile", ["no"]),

@@ -32,8 +32,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "both": {"min_recall": 0.9, "far_field": True},
     "calibrated": {"min_recall": 0.9, "measure": True},
     "adaptive-0.2": {"pattern": "adaptive", "density": 0.2},
-    # On a CPU, `auto` would run the highest densities dense.
-    **{level: {"quality": level, "backend": "reference"} for level in WARMUP_RATIOS},
+    **{level: {"quality": level} for level in WARMUP_RATIOS},
 }
 COLUMNS = "PSNR", "SSIM", "density", "all calls", "lowest", "seconds"
 Rows = dict[str, dict[str, Any]]
@@ -46,7 +45,7 @@ def fixed_like(level: str, report: Report) -> dict[str, Any]:
     mean, ratio = 1 - report.saved_share / sparse_layers, WARMUP_RATIOS[level]
     first = 1.0 if ratio is None else min(1.0, mean * ratio / (warm * ratio + 1 - warm))
     densities = {"density": min(1.0, (mean - warm * first) / (1 - warm)), "warmup_density": first}
-    return {"pattern": "adaptive", "dense_steps": 0.2, "backend": "reference", **densities}
+    return {"pattern": "adaptive", "dense_steps": 0.2, "backend": report.backend, **densities}
 
 
 def score_seed(rows: Rows, folder: Path, options: dict[str, Any], seed: int) -> dict[str, list[float]]:
@@ -110,9 +109,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", action="append", default=[], choices=ROWS, help="It may be repeated.")
     parser.add_argument("--jobs", type=int, default=1, help="How many processes share the seeds and the cores.")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--backend", default="reference", help="With auto, short calls and high densities run dense.")
     given = parser.parse_args()
     if min(given.seeds, given.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
         seeds = range(given.first_seed, given.first_seed + given.seeds)
-        main(seeds, Path(folder), given.only, given.jobs, device=given.device)
+        main(seeds, Path(folder), given.only, given.jobs, device=given.device, dtype=given.dtype, backend=given.backend)

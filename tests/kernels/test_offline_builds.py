@@ -37,6 +37,8 @@ def test_every_portable_kernel_fits(arch):
     variants += ("bfloat16:128:128:quality",)
     if arch not in (80, 89):  # for those, adaptive attention's many kernels are the same as for sm86
         variants += ("bfloat16:128:128:adaptive",)
+    if arch in (86, 100):
+        variants += ("bfloat16:128:128:tolerance",)
     if arch in (86, 90):
         variants += ("bfloat16:128:128:packed", "float16:256:128:packed")
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
@@ -58,10 +60,11 @@ def test_the_gluon_build_compiles():
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
     variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
-    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:adaptive"
+    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:adaptive", "bfloat16:128:128:tolerance"
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
-        assert kernel["products"] in ([], ["wgmma"]) or "adaptive" in spec, spec  # the tree's products are small
+        # The tree's products are small.
+        assert kernel["products"] in ([], ["wgmma"]) or spec.endswith(("adaptive", "tolerance")), spec
         assert not kernel["unused_barriers"], spec
         # More would mean that an accumulator was spilled. The tree's widest launches have half the registers, and
         # Triton 3.8 spills 184 bytes of the fit, which is one short program for each head.

@@ -37,7 +37,7 @@ def _mean_and_variance(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return mean, tl.sum(x * x, 0) * (1.0 / RUN)
 
 
-@triton.jit(do_not_specialize=["first_head", "heads", "group", "key_runs"])
+@triton.jit(do_not_specialize=["has_wanted", "first_head", "heads", "group", "key_runs"])
 def _summarise(
     k: tl.tensor,
     k_strides: tl.tuple,
@@ -46,7 +46,8 @@ def _summarise(
     order: tl.tensor,
     moments: tl.tensor,
     counts: tl.tensor,
-    wanted: "tl.tensor | None",
+    wanted: tl.tensor,
+    has_wanted: tl.tensor,
     kv: tl.tensor,
     vectors: tl.tensor,
     numbers: tl.tensor,
@@ -62,9 +63,8 @@ def _summarise(
     PADDED_DIM: tl.constexpr,
 ) -> None:
     head, run = (tl.program_id(0) % heads).to(tl.int64), tl.program_id(0) // heads
-    if wanted is not None:  # noqa: SIM102 (decided at compile time)
-        if tl.load(wanted + head) == 0:
-            return
+    if tl.load(wanted + head, mask=has_wanted != 0, other=1) == 0:
+        return
     place, channel = run * RUN + tl.arange(0, RUN), tl.arange(0, PADDED_DIM)
     vectors += (head * runs + run) * PADDED_DIM + channel
     plane = heads.to(tl.int64) * runs * PADDED_DIM
@@ -122,7 +122,7 @@ def summarise(
     """
     heads, dim, runs = len(ordering.keys), k.shape[2], method.run_slots(len(k))
     padded_dim, key_runs = pad_head_dim(dim), ceil_div(len(k), method.BLOCK) * (method.BLOCK // method.RUN)
-    result, wanted = again or (None, None)
+    result, wanted = again or (None, ordering.counts)  # the counts are a pointer that is never read
     result = result or Runs(
         k.new_empty((2, heads, key_runs * method.RUN, padded_dim)),
         k.new_empty((3, heads, runs, padded_dim)),
@@ -138,6 +138,7 @@ def summarise(
         ordering.moments,
         ordering.counts,
         wanted,
+        int(again is not None),
         *result,
         scale,
         ordering.keys.stride(0),

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.backends import choose_backend, why_no_gpu_kernel
@@ -25,6 +24,7 @@ from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.support import Use
 from radial_attn.ops.attention import check_call
+from radial_attn.ops.dense import torch_attention
 from radial_attn.runtime.race import HostAttention, raced
 from radial_attn.runtime.report import Report
 from radial_attn.runtime.report.record import CallRecord
@@ -382,15 +382,3 @@ def _chunk_by_chunk(dense: DenseAttention, causal: int, q: Tensor, k: Tensor, v:
     history = k.shape[1] - q.shape[1]
     bounds = history, *range(chunk_end(history, causal), k.shape[1], causal), k.shape[1]
     return torch.cat([dense(q[:, a - history : b - history], k[:, :b], v[:, :b]) for a, b in pairwise(bounds)], 1)
-
-
-def torch_attention(kv_lengths: Tensor | None, scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    mask = None
-    if kv_lengths is not None:
-        valid = torch.arange(k.shape[1], device=k.device) < kv_lengths[:, None]
-        k, v = (t.masked_fill(~valid[..., None, None], 0) for t in (k, v))  # a zero weight does not cancel a NaN
-        mask = valid[:, None, None]
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1]).transpose(
-        1, 2
-    )

@@ -13,12 +13,12 @@ from radial_attn.adapters.comfyui.models import VideoModel
 from radial_attn.adapters.comfyui.padding import Padding
 from radial_attn.grid import TokenGrid
 from radial_attn.ops.attention import check_call, needs_gradients
+from radial_attn.ops.dense import torch_attention
 from radial_attn.runtime import Runtime
 from radial_attn.runtime.race import HostAttention
 from radial_attn.runtime.report.record import CallRecord
 from radial_attn.runtime.route import attention_dtype
 from radial_attn.runtime.routes import Routes
-from radial_attn.runtime.runtime import torch_attention
 from radial_attn.runtime.tally import FinishedCall
 
 Inputs = tuple[Tensor, Tensor, Tensor] | tuple[Container, Container, Container]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
@@ -19,6 +18,7 @@ from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem, stand_by
 from radial_attn.masks.checks import HeadChecks, Kind
 from radial_attn.ops.attention import check_axes, check_call, needs_gradients
+from radial_attn.ops.dense import torch_attention
 from radial_attn.ops.plan_cache import planning_op
 from radial_attn.ops.recall import SAMPLED_QUERIES, block_weights
 from radial_attn.ops.sampling import spread
@@ -84,7 +84,7 @@ def adaptive_attention(
     rule = checked_rule(q, k, density, leading, trailing, tolerance, grid)
     is_short = backend == "auto" and rule.why_no_gain(q.shape[1], k.shape[1], q.device)
     if is_short and kv_lengths is None and not needs_gradients(q, k, v):  # the operator would add a tenth to its time
-        return _torch_attention(q, k, v, scale)
+        return torch_attention(None, scale, q, k, v).to(q.dtype).contiguous()
     return attend_adaptively(q, k, v, kv_lengths, rule, scale, backend)[0]
 
 
@@ -231,17 +231,11 @@ def _dense(
     if not q.numel():
         return q.new_empty(q.shape)
     if rule.tolerance is not None and kv_lengths is None:
-        return _torch_attention(q, k, v, scale)
+        return torch_attention(None, scale, q, k, v).contiguous()
     if rule.tolerance is not None and not backend.exact:
         backend = choose_backend("auto", problem)
     full = q.new_ones((1, ceil_div(q.shape[1], BLOCK), ceil_div(k.shape[1], BLOCK)), dtype=torch.bool)
     return backend.forward(backend.plan_on_device(full, problem, q, k), q, k, v, kv_lengths, scale)[0]
-
-
-def _torch_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    inputs = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=q.shape[2] != k.shape[2])
-    return out.transpose(1, 2).to(q.dtype).contiguous()
 
 
 def _recall(part: Arrangement, scale: float, use_kernels: bool) -> Tensor:

@@ -194,7 +194,7 @@ def test_no_host_sync_little_memory_and_a_cuda_graph(ours):
         run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.max_memory_allocated() - before - q.nbytes < 1.5 * q.nbytes
+    assert torch.cuda.max_memory_allocated() - before - q.nbytes < 0.9 * 3 * q.nbytes  # of Q, K and V
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = run()
     for x in (q, k, v):

@@ -1,5 +1,6 @@
 """`adaptive_attention`: check a call, then hand it to the operator."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -193,18 +194,19 @@ def _adaptive_op(
                 fields.density.fill_(1)
                 fields.kind.fill_(Kind.DENSE)
             return _dense(q, k, v, kv_lengths, rule, scale, chosen), recall, checks
-        out = q.new_empty(q.shape)
+        # The output is allocated as late as possible, so that the probes can use its memory first.
+        output = functools.cache(lambda: q.new_empty(q.shape))
 
         def attend(parts: Iterator[Arrangement]) -> None:
             for part in parts:
-                part.attend(chosen, scale, out)
+                part.attend(chosen, scale, output())
                 if measure:
                     recall[part.heads, 0] = recall[part.heads, 0].minimum(_recall(part, scale, chosen.gpu_kernels))
                 del part  # free its memory before the next one is built
 
         if tolerance is None:
             attend(arrange(q, k, v, kv_lengths, rule, scale, chosen))
-            return out, recall, checks.zero_()
+            return output(), recall, checks.zero_()
         for item in range(len(q)):
             if peers is not None and not q.shape[2]:
                 stand_by(peers, checks[item] if reports else None, q.device)
@@ -212,9 +214,9 @@ def _adaptive_op(
             checked = CheckedItem(item, q, k, v, kv_lengths, rule, scale, chosen, peers)
             attend(checked.arrange())
             if reports:
-                checks[item] = checked.checks(out)
+                checks[item] = checked.checks(output())
             del checked
-    return out, recall, checks
+        return output(), recall, checks
 
 
 def _measurements(q: Tensor, measure: bool, reports: bool, peer_heads: list[int] | None) -> tuple[Tensor, Tensor]:

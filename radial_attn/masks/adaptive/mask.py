@@ -20,7 +20,7 @@ from radial_attn.masks.support import Support, Use
 
 # The seconds that an H200 takes to find the blocks: for each token of each head, and at the least.
 _CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
-_CHECKING = 0.8e-9  # what a tolerance adds for each token of each head
+_CHECKING = 0.6e-9  # what a tolerance adds for each token of each head
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class AdaptiveMask(Mask):
         """The length, the head size and whether there is a tolerance decide which kernels are built."""
         x, rule = noise(), self.prepare(grid, settings).rule
         lengths = torch.full((1,), grid.tokens, dtype=torch.int32, device=x.device) if rule.trailing else None
-        attend_adaptively(x, x, x, lengths, rule, x.shape[3] ** -0.5, settings.backend)
+        attend_adaptively(
+            x, x, x, lengths, rule, x.shape[3] ** -0.5, settings.backend, reports=rule.tolerance is not None
+        )
 
 
 class AdaptiveSelector(Selector):

@@ -2,8 +2,13 @@
 
 from typing import NamedTuple
 
-_TOKENS, _TOLERANCE, _DENSITY = 65_536, 0.03, 0.11  # the mean over 24 layers and two clips
-_BY_TOLERANCE, _BY_TOKENS = -0.85, -0.35  # exponents
+import numpy as np
+
+# The mean density by tolerance, over 24 layers and two clips of `_TOKENS`. The first and the last entry are not
+# measured: they are where rounding leaves no room, and about where every head has its lowest level.
+_MEANS = {0.002: 1.0, 0.0075: 0.371, 0.012: 0.265, 0.03: 0.112, 0.05: 0.057, 0.2: 0.012}
+_TOKENS, _LONGEST = 65_536, 75_600  # a video that is longer than any measured one is not assumed to need less
+_BY_TOKENS = -0.4  # an exponent, from 32,760 tokens
 _SPREAD = 2.0
 
 
@@ -15,7 +20,8 @@ class Densities(NamedTuple):
 
 def usual_densities(tolerance: float, video_tokens: int) -> Densities:
     """The mean density of a call, and a range around it."""
-    if not tolerance:
+    if tolerance <= min(_MEANS):
         return Densities(1.0, 1.0, 1.0)
-    mean = _DENSITY * (tolerance / _TOLERANCE) ** _BY_TOLERANCE * (video_tokens / _TOKENS) ** _BY_TOKENS
+    mean = float(np.exp(np.interp(np.log(tolerance), np.log(list(_MEANS)), np.log(list(_MEANS.values())))))
+    mean *= (min(video_tokens, _LONGEST) / _TOKENS) ** _BY_TOKENS
     return Densities(*(min(1.0, round(mean * factor, 3)) for factor in (1 / _SPREAD, 1, _SPREAD)))

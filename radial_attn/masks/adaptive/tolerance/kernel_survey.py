@@ -50,7 +50,7 @@ class KernelSurvey(Survey):
         probes = self.probes = pick_probes(q[item], ordering, self.importance, tables.densities, tables.radial_costs)
         errors = self.importance.new_empty((2 if rule.frames else 1, q.shape[2], PROBES, LEVELS, len(LOG_GAINS)))
         inputs = probes.queries, runs, self.slope, tables.sketch, ordering.counts, scale
-        shared, (self.tried, every_head) = (probes, ordering.counts, tables.log_gains), tables.heads
+        shared, self.tried, every_head = (probes, ordering.counts, tables.log_gains), tables.no_head, tables.every_head
         self.found = measure(attend_in_pieces(*inputs, every_head, True), *shared, every_head, errors[0])
         if rule.frames:
             radial = tables.radial_levels, rule.leading

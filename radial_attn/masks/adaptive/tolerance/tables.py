@@ -20,7 +20,8 @@ from radial_attn.ops.plan_cache import cached_plan
 class Tables(NamedTuple):
     """Without a grid, the radial ones are placeholders that no kernel follows."""
 
-    heads: Tensor  # int32 [2, heads]: zeros, and ones
+    no_head: Tensor  # int32 [heads] of zeros
+    every_head: Tensor  # and of ones
     densities: Tensor  # int32 [levels], in fixed point
     log_gains: Tensor
     sketch: Tensor  # [padded dim, tiles of probes * SKETCH]
@@ -43,8 +44,8 @@ def _on_host(
 ) -> Tables:
     with torch.device("cpu"), torch.inference_mode(False):
         densities = torch.tensor([level.fixed_density for level in options.sorted_levels(rule)[0]], dtype=torch.int32)
-        flags = torch.arange(2, dtype=torch.int32)[:, None].repeat(1, heads)
-        shared = flags, densities, torch.tensor(method.LOG_GAINS, dtype=torch.float32), _sketch(padded_dim).to(dtype)
+        flags = torch.zeros(heads, dtype=torch.int32), torch.ones(heads, dtype=torch.int32)
+        shared = *flags, densities, torch.tensor(method.LOG_GAINS, dtype=torch.float32), _sketch(padded_dim).to(dtype)
         levels = options.radial_levels(rule, q_tokens, kv_tokens)
         if levels is None:
             some_levels, some_numbers = torch.zeros(1, dtype=torch.int8), torch.zeros(LEVELS, dtype=torch.int32)

@@ -1,7 +1,7 @@
 """One attention call, timed on dense attention, on peers with the same mask, and on our backends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -19,8 +19,8 @@ from radial_attn.errors import BackendError, InputError, one_line
 from radial_attn.grid import TokenGrid
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.block_layout import check_tokens
-from radial_attn.masks.adaptive.arrangement import arrange, problem_of
-from radial_attn.masks.adaptive.attention import adaptive_attention
+from radial_attn.masks.adaptive.arrangement import problem_of
+from radial_attn.masks.adaptive.attention import adaptive_attention, arrangements
 from radial_attn.masks.adaptive.mask import AdaptiveSelector
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.ops.attention import sparse_attention
@@ -98,7 +98,7 @@ class ShapeResult:
     timings: list[Timing]
     skipped: dict[str, str]  # contender -> why
     choosing_ms: float | None = None  # all of adaptive attention but its last kernel
-    check_ms: dict[str, float] = field(default_factory=dict)  # contender -> what a tolerance adds to its ceiling alone
+    check_ms: float | None = None  # what a tolerance adds to that
 
 
 def measure_shape(
@@ -151,11 +151,12 @@ def measure_shape(
     for row, ms in times.items():
         flops = dense_flops * densities.get(row, 1)
         timings.append(Timing(row, ms, flops / ms / 1e9, times["dense"] / ms, *checks[row]))
-    choosing_ms = None
+    choosing_ms = check_ms = None
     if isinstance(blocks, AdaptiveRule) and shape.tolerance is None:
-        choosing_ms = _choosing_ms(q, k, v, blocks, seconds)
-    capped = [row for row in times if ALONE.format(row) in times and densities[row] < 1]
-    check_ms = {row: times[row] - times[ALONE.format(row)] for row in capped}
+        (choosing_ms,) = _choosing_ms(q, k, v, [blocks], seconds)
+    elif isinstance(blocks, AdaptiveRule) and shape.density is not None and not blocks.is_dense(tokens, tokens):
+        choosing_ms, checking_too = _choosing_ms(q, k, v, [replace(blocks, tolerance=None), blocks], seconds)
+        check_ms = checking_too - choosing_ms
     density = next(iter(densities.values())) if densities else _density("auto", shape, q, k, v)
     return ShapeResult(name, shape, backward, density, timings, skipped, choosing_ms, check_ms)
 
@@ -169,15 +170,17 @@ def _density(backend: str, shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> flo
     return blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(q.shape[1], k.shape[1])
 
 
-def _choosing_ms(q: Tensor, k: Tensor, v: Tensor, rule: AdaptiveRule, seconds: float) -> float:
+def _choosing_ms(q: Tensor, k: Tensor, v: Tensor, rules: Sequence[AdaptiveRule], seconds: float) -> list[float]:
     backend = choose_backend("auto", problem_of(q))
 
-    def choose() -> None:
-        for _ in arrange(q, k, v, None, rule, q.shape[3] ** -0.5, backend):
+    def choose(rule: AdaptiveRule) -> None:
+        for _ in arrangements(q, k, v, None, rule, q.shape[3] ** -0.5, backend):
             pass
 
-    choose()
-    return interleaved_medians({"": choose}, q.device, seconds / 4)[""]
+    calls = {str(rule): partial(choose, rule) for rule in rules}
+    for call in calls.values():
+        call()
+    return list(interleaved_medians(calls, q.device, seconds / 4).values())
 
 
 def _with_backward(call: Call, inputs: Sequence[Tensor], out_grad: Tensor) -> Tensor:

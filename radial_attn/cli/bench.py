@@ -161,16 +161,16 @@ def _shape_table(result: ShapeResult) -> str:
 
 def _adaptive_notes(result: ShapeResult) -> Iterator[str]:
     def cost(ms: float) -> str:
-        return f"{ms:.2f} ms of that, or {ms / result.timings[0].ms:.2%} of a dense call."
+        return f"{ms:.2f} ms, or {ms / result.timings[0].ms:.2%} of a dense call."
 
+    if result.shape.tolerance is not None and result.shape.density is None:
+        yield "Noise has no blocks to spare, so this times a call that falls back to dense. --density caps it."
+    elif result.shape.tolerance is not None:
+        yield f"A row that says alone runs at a density of {result.shape.density:g}, with no tolerance."
     if result.choosing_ms is not None:
         yield f"Ordering, choosing and summarising take {cost(result.choosing_ms)}"
-    elif result.shape.density is None:
-        yield "Noise has no blocks to spare, so this times a call that falls back to dense. --density caps it."
-    else:
-        yield f"A row that says alone runs at a density of {result.shape.density:g}, with no tolerance."
-    for contender, ms in result.check_ms.items():
-        yield f"On {contender}, the check takes {cost(ms)}"
+    if result.check_ms is not None:
+        yield f"The check takes another {cost(result.check_ms)}"
     yield "This error is against dense attention, on noise. `radial-attn fidelity` measures it on real activations."
 
 

@@ -57,10 +57,10 @@ def test_a_tolerance_is_timed_beside_its_ceiling_alone(tmp_path, capsys):
         return result, {timing["contender"]: timing["ms"] for timing in result["timings"]}
 
     result, ms = run("")
-    assert (result["density"], list(ms), result["check_ms"]) == (1, ["dense", "reference"], {})
+    assert (result["density"], list(ms), result["check_ms"]) == (1, ["dense", "reference"], None)
     result, ms = run("--density 0.25")
-    assert result["density"] <= 0.25 and result["check_ms"] == {"reference": ms["reference"] - ms["reference alone"]}
-    assert f"{result['check_ms']['reference'] / ms['dense']:.2%} of a dense call" in capsys.readouterr().out
+    assert result["density"] <= 0.25 and list(ms) == ["dense", "reference", "reference alone"]
+    assert f"{result['check_ms'] / ms['dense']:.2%} of a dense call" in capsys.readouterr().out
 
 
 def test_the_error_notices_a_wrong_mask():

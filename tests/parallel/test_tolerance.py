@@ -8,7 +8,7 @@ from tests import tiny
 from tests.adapters.oracle import assert_same, forward
 from tests.parallel.processes import ODD, run, with_context_parallelism
 
-CHECKED = {"tolerance": 0.03, "backend": "reference", "dense_steps": 0, "dense_layers": 0}
+CHECKED = {"tolerance": 0.05, "backend": "reference", "dense_steps": 0, "dense_layers": 0}
 
 
 def assert_equals_one_process(model, share_out, size, **settings):

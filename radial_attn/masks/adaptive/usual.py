@@ -1,8 +1,8 @@
 """The densities that a tolerance took on V-JEPA 2. They stand in where a model's own attention is not at hand."""
 
+import math
+from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 # The mean density by tolerance, over 24 layers and two clips of `_TOKENS`. The first and the last entry are not
 # measured: they are where rounding leaves no room, and about where every head has its lowest level.
@@ -22,6 +22,8 @@ def usual_densities(tolerance: float, video_tokens: int) -> Densities:
     """The mean density of a call, and a range around it."""
     if tolerance <= min(_MEANS):
         return Densities(1.0, 1.0, 1.0)
-    mean = float(np.exp(np.interp(np.log(tolerance), np.log(list(_MEANS)), np.log(list(_MEANS.values())))))
+    tolerance = min(tolerance, max(_MEANS))
+    below, above = next(pair for pair in pairwise(_MEANS) if tolerance <= pair[1])
+    mean = _MEANS[below] * (_MEANS[above] / _MEANS[below]) ** math.log(tolerance / below, above / below)
     mean *= (min(video_tokens, _LONGEST) / _TOKENS) ** _BY_TOKENS
     return Densities(*(min(1.0, round(mean * factor, 3)) for factor in (1 / _SPREAD, 1, _SPREAD)))

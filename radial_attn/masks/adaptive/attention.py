@@ -179,10 +179,8 @@ def _adaptive_op(
     peer_group: str | None,
     peer_heads: list[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rule, sizes = (
-        AdaptiveRule(density, leading, trailing, tolerance, frames, tokens_per_frame),
-        (q.shape[1], k.shape[1]),
-    )
+    rule = AdaptiveRule(density, leading, trailing, tolerance, frames, tokens_per_frame)
+    sizes = q.shape[1], k.shape[1]
     peers = None if peer_group is None or peer_heads is None else Peers(peer_group, tuple(peer_heads))
     with working_on(q.device):
         chosen = choose_backend(backend, problem_of(q))

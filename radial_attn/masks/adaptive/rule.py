@@ -34,7 +34,8 @@ class AdaptiveRule:
 
     def on_grid(self, grid: TokenGrid) -> "AdaptiveRule":
         ends = grid.video_start, grid.tokens - grid.video_end
-        return AdaptiveRule(self.density, *ends, self.tolerance, grid.frames, grid.tokens_per_frame)
+        sides = (grid.frames, grid.tokens_per_frame) if grid.frames > 1 else (0, 0)  # a radial mask keeps a whole frame
+        return AdaptiveRule(self.density, *ends, self.tolerance, *sides)
 
     def is_dense(self, q_tokens: int, kv_tokens: int) -> bool:
         """Whether every block is kept, whatever the inputs hold."""

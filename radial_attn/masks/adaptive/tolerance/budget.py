@@ -21,7 +21,7 @@ def curves_of(errors: Tensor, norms: Tensor) -> Curves:
         errors.amax(1).gather(2, best[..., None])[:, None, :LEVELS, 0],
         torch.arange(LEVELS, device=best.device),
     )
-    later = level[:DENSE, None] - level - 1
+    later = (level[:DENSE, None] - level - 1).to(peaks)
     unseen = (method.UNSEEN * peaks * 2 ** (-method.UNSEEN_DECAY * later)).where(later >= 0, 0).amax(2)
     bounds[:, :DENSE] = bounds[:, :DENSE].maximum(unseen)
     table = F.pad(torch.cat([norms[:, None], bounds], 1), (0, 2 * LEVELS - bounds.shape[1]), value=torch.inf)
@@ -41,8 +41,8 @@ def choose(table: Tensor, costs: Tensor, tolerance: float, ceiling: int) -> Choi
     # Outputs of zero have nothing to lose. If the norms overflow, nothing is known, and only dense attention is safe.
     total = table[:, 0].sum().clamp(min=torch.finfo(table.dtype).tiny).nan_to_num(0, 0)
     errors = (table[:, 1:] / total).nan_to_num(0, torch.inf)
-    prices = 2 ** (method.LOWEST_PRICE + method.PRICE_STEP * torch.arange(2**method.PRICE_BITS, device=table.device))
-    at_price = (costs / costs[DENSE].clamp(min=1) + prices[:, None, None] * errors).argmin(2).T
+    prices = 2 ** (method.LOWEST_PRICE + method.PRICE_STEP * torch.arange(2**method.PRICE_BITS).to(table))
+    at_price = (costs.to(table) / costs[DENSE].clamp(min=1) + prices[:, None, None] * errors).argmin(2).T
     needed = (errors.gather(1, at_price[:, :-1]).sum(0) > budget).sum()
     allowed = (costs[at_price[:, 1:]].sum(0) <= most).sum()
     options = at_price[:, torch.minimum(needed, allowed), None]

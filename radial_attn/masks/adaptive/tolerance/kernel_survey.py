@@ -73,10 +73,8 @@ class KernelSurvey(Survey):
         shared = self.probes.costs, tables.radial_levels, tables.radial_starts
         for some in groups_of_heads(self.q, self.k, self.backend, gathers=False):
             own = ordering.of_heads(some), self.runs.of_heads(some), self.importance[some]
-            slope, decided = (
-                Slope._make(x[some] for x in self.slope),
-                Decision(options[some], self.curves.log_gains[some], *shared),
-            )
+            slope = Slope._make(x[some] for x in self.slope)
+            decided = Decision(options[some], self.curves.log_gains[some], *shared)
             yield of_runs(self.item, some, self.q, self.k, self.rule, self.backend, *own, slope, decided)
 
     def checks(self, out: Tensor, choice: Choice) -> Tensor:

@@ -23,7 +23,7 @@ def draw_probes(misfits: Tensor) -> tuple[Tensor, Tensor]:
     They are evenly spaced along the queries' chances, so every kind of query that is common enough gets one.
     """
     chances = BY_MISFIT * misfits / misfits.sum() + (1 - BY_MISFIT) / len(misfits)
-    points = spread(PROBES, 2**24, misfits.device) / 2**24
+    points = spread(PROBES, 2**24, misfits.device).to(misfits) / 2**24
     places = torch.searchsorted(chances.cumsum(0), points, right=True).clamp(max=len(misfits) - 1)
     return places, 1 / (chances[places] * len(misfits) * PROBES)
 

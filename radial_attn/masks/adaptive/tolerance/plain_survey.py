@@ -68,5 +68,5 @@ class PlainSurvey(Survey):
         misses, kind = torch.zeros_like(norms), (choice.options // LEVELS).where(skipped > 0, Kind.DENSE)
         for index, (tokens, weights, dense) in self.probes.items():
             misses[index] = (out[tokens, index] - dense).square().sum(1) @ weights
-        fields = misses, norms, (self.blocks - skipped) / self.blocks, kind, choice.is_capped.expand(len(kind))
+        fields = misses, norms, (self.blocks - skipped).float() / self.blocks, kind, choice.is_capped.expand(len(kind))
         return torch.stack([field.float() for field in fields], 1)

@@ -4,8 +4,8 @@ Run it in a process of its own, without TRITON_INTERPRET:
 
     python -m tests.kernels.offline hopper|portable|gluon:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
 
-PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `gluon` is the
-portable backend with its Gluon build.
+PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `reordered` is
+`adaptive` without the method's own kernels. `gluon` is the portable backend with its Gluon build.
 """
 
 import json
@@ -50,11 +50,19 @@ class AbsentGpu:
         return GPUTarget("cuda", self.arch, 32)
 
 
-def compile_launches(arch, launch):
-    """Run `launch` with each kernel launch turned into a compile, and return the compiled kernels."""
+def compile_launches(arch, launch, skipped=()):
+    """Run `launch` with each kernel launch turned into a compile, and return the compiled kernels.
+
+    Those in a module that starts with one of `skipped` are left out.
+    """
     triton.runtime.driver.set_active(AbsentGpu(arch))
     built, run = [], JITFunction.run
-    JITFunction.run = lambda self, *args, **kwargs: built.append(run(self, *args, **{**kwargs, "warmup": True}))
+
+    def compile_only(kernel, *args, **kwargs):
+        if not kernel.fn.__module__.startswith(skipped):
+            built.append(run(kernel, *args, **{**kwargs, "warmup": True}))
+
+    JITFunction.run = compile_only
     try:
         launch()
     finally:
@@ -81,7 +89,7 @@ def build(spec, handle_launches=compile_launches):
             summaries = SummaryPlan.of(layout, x.device).summarise(x, x, None, 2, None, use_kernels=True)
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, summaries)
             block_scores.block_scores(x, x, layout.indptr, block, 1.0, arch)
-        elif "adaptive" in more:
+        elif "adaptive" in more or "reordered" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
             next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
         elif "tolerance" in more:
@@ -106,7 +114,7 @@ def build(spec, handle_launches=compile_launches):
         mock.patch("radial_attn.masks.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.summaries.arch_of", lambda device: arch),
     ):
-        return handle_launches(arch, launch)
+        return handle_launches(arch, launch, ("radial_attn.masks.",) if "reordered" in more else ())
 
 
 def unused_barriers(ir):

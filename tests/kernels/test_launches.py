@@ -42,5 +42,5 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
         monkeypatch.setattr(kind, "__getitem__", record)
     for kernels in ("hopper:90", "portable:86", "gluon:86"):
         for part in PARTS:
-            build(f"{kernels}:bfloat16:64:128:{part}", lambda arch, launch: launch())
+            build(f"{kernels}:bfloat16:64:128:{part}", lambda arch, launch, skipped: launch())
     assert asked == {(place, True) for place in launches_in_the_source()}

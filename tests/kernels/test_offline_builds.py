@@ -35,10 +35,11 @@ def test_the_portable_kernel_fits_the_smallest_gpu():
 def test_every_portable_kernel_fits(arch):
     variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
     variants += ("bfloat16:128:128:quality",)
-    if arch not in (80, 89):  # for those, adaptive attention's many kernels are the same as for sm86
-        variants += ("bfloat16:128:128:adaptive",)
+    # Adaptive attention's own kernels are the same for sm120 as for sm86, and the Hopper test has those of sm90.
     if arch in (86, 100):
-        variants += ("bfloat16:128:128:tolerance",)
+        variants += "bfloat16:128:128:adaptive", "bfloat16:128:128:tolerance"
+    elif arch in (90, 120):
+        variants += ("bfloat16:128:128:reordered",)
     if arch in (86, 90):
         variants += ("bfloat16:128:128:packed", "float16:256:128:packed")
     for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
@@ -49,7 +50,7 @@ def test_every_portable_kernel_fits(arch):
 @pytest.mark.slow
 def test_the_gluon_build_compiles():
     variants = "86:bfloat16:128:128", "86:bfloat16:128:128:int8", "80:float16:64:64", "120:float16:128:64:int8"
-    for spec, kernel in build(*(f"gluon:{variant}" for variant in (*variants, "86:bfloat16:128:128:adaptive"))):
+    for spec, kernel in build(*(f"gluon:{variant}" for variant in (*variants, "86:bfloat16:128:128:reordered"))):
         if kernel["name"] == "attention_kernel":
             assert kernel["products"] == ["mma"], spec
             assert kernel["shared"] <= 49 * 1024, spec  # two programs share an SM's 100 KiB, and each needs one more
@@ -60,7 +61,7 @@ def test_the_gluon_build_compiles():
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
     variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
-    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:adaptive", "bfloat16:128:128:tolerance"
+    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:reordered", "bfloat16:128:128:tolerance"
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
         # The tree's products are small.

@@ -35,7 +35,7 @@ def test_the_portable_kernel_fits_the_smallest_gpu():
 def test_every_portable_kernel_fits(arch):
     variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
     variants += ("bfloat16:128:128:quality",)
-    # Adaptive attention's own kernels are the same for sm120 as for sm86, and the Hopper test has those of sm90.
+    # Adaptive attention's own kernels are the same for sm120 as for sm86, and sm90 has a test of its own.
     if arch in (86, 100):
         variants += "bfloat16:128:128:adaptive", "bfloat16:128:128:tolerance"
     elif arch in (90, 120):
@@ -61,12 +61,18 @@ def test_the_gluon_build_compiles():
 def test_the_hopper_kernel_compiles():
     variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
     variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
-    variants += "bfloat16:128:128:adaptive", "float16:64:128:int8:reordered", "bfloat16:128:128:tolerance"
+    variants += "bfloat16:128:128:reordered", "float16:64:128:int8:reordered"
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
-        # The tree's products are small.
-        assert kernel["products"] in ([], ["wgmma"]) or spec.endswith(("adaptive", "tolerance")), spec
+        assert kernel["products"] in ([], ["wgmma"]), spec
         assert not kernel["unused_barriers"], spec
-        # More would mean that an accumulator was spilled. The tree's widest launches have half the registers, and
-        # Triton 3.8 spills 184 bytes of the fit, which is one short program for each head.
+        assert kernel["stack"] <= 128, spec  # more would mean that an accumulator was spilled
+
+
+@pytest.mark.slow
+def test_adaptive_attention_compiles_for_hopper():
+    for spec, kernel in build("hopper:90:bfloat16:128:128:adaptive", "hopper:90:bfloat16:128:128:tolerance"):
+        assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
+        # The tree's widest launches have half the registers, and Triton 3.8 spills 184 bytes of the fit, which is one
+        # short program for each head.
         assert kernel["stack"] <= (256 if kernel["name"] in ("_halve_large", "_fit") else 128), spec

@@ -117,6 +117,7 @@ class Reordering(NamedTuple):
 
     order: Tensor  # int32 [heads, queries padded to whole tiles or more]: the query at each permuted position
     out: Tensor  # shaped like Q, with a channel stride of 1
+    needs_lse: bool = False  # whether the log-sum-exp must be computed. It stays in the permuted order.
 
     def argument(self, q: Tensor) -> tuple[object, ...]:
         """Three pointers, each followed by its strides. It is flat, as Triton 3.6 fails on nested tuples here."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends.machine import why_no_import, why_triton_is_too_old
+from radial_attn.backends.rehearsal import for_real, rehearse_once
 from radial_attn.backends.stopwatch import can_time_on, least_time
 from radial_attn.backends.tiled import tiles_of
 from radial_attn.errors import one_line
@@ -36,7 +37,7 @@ def build_for(q: Tensor, tiles: Tiles, int8: bool, arch: int) -> Build:
     trial = _Trial(q.device, q.dtype, q.shape[3], (tiles.height, tiles.width), int8, arch)
     if trial not in _chosen and can_time_on(q.device):
         builds = tuple(b for b in builds if b.takes(trial.dim, trial.tile) and (not b.gluon or _has_gluon()))
-        _chosen[trial] = fastest(builds, trial.conditions(builds), partial(trial.time_of, builds[0]))
+        _chosen[trial] = for_real(partial(fastest, builds, trial.conditions(builds), partial(trial.time_of, builds)))
     return _chosen.get(trial, builds[0])
 
 
@@ -78,8 +79,8 @@ class _Trial:
         code = [import_module(_GLUON if build.gluon else _PLAIN).attention_kernel.cache_key for build in builds]
         return repr((torch.cuda.get_device_name(self.device), triton.__version__, code, self))
 
-    def time_of(self, first: Build, build: Build) -> float:
-        """Infinite if the build fails or disagrees with `first`. It may be untested on this GPU, so that is checked."""
+    def time_of(self, builds: tuple[Build, ...], build: Build) -> float:
+        """Infinite if the build fails or disagrees with the first. It may be untested on this GPU, so we check."""
         from triton import OutOfResources
 
         from radial_attn.kernels.portable.forward import attention
@@ -90,8 +91,9 @@ class _Trial:
             3, 1, _TOKENS, _HEADS, self.dim, generator=generator, device=self.device, dtype=self.dtype
         )
         call = partial(attention, q, k, v, full, None, self.dim**-0.5, self.int8, self.arch)
+        rehearse_once(self, self.device, lambda: [call(each) for each in builds])
         try:
-            want, out = call(first)[0].float(), call(build)[0].float()
+            want, out = call(builds[0])[0].float(), call(build)[0].float()
         except OutOfResources:  # another release of Triton may lay shared memory out differently
             return math.inf
         except torch.OutOfMemoryError:

@@ -18,12 +18,12 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from radial_attn import BlockLayout
 from radial_attn.backends.base import Outcome
 from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
+from radial_attn.backends.rehearsal import rehearse
 from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.configs import GLUON_BUILD
 from radial_attn.kernels.portable import block_scores
@@ -51,23 +51,10 @@ class AbsentGpu:
 
 
 def compile_launches(arch, launch, skipped=()):
-    """Run `launch` with each kernel launch turned into a compile, and return the compiled kernels.
-
-    Those in a module that starts with one of `skipped` are left out.
-    """
+    """The compiled kernels of `launch`, except for those in a module that starts with one of `skipped`."""
     triton.runtime.driver.set_active(AbsentGpu(arch))
-    built, run = [], JITFunction.run
-
-    def compile_only(kernel, *args, **kwargs):
-        if not kernel.fn.__module__.startswith(skipped):
-            built.append(run(kernel, *args, **{**kwargs, "warmup": True}))
-
-    JITFunction.run = compile_only
-    try:
-        launch()
-    finally:
-        JITFunction.run = run
-    return built
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: fn.module.startswith(skipped)):
+        return [kernel for kernel in rehearse(launch) if kernel is not None]
 
 
 def dump(kernel, flag):

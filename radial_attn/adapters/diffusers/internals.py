@@ -50,6 +50,11 @@ def offload_device(transformer: Any) -> Any:
     return getattr(getattr(transformer, "_hf_hook", None), "execution_device", None)
 
 
+def is_group_offloaded(model: Any) -> bool:
+    hooks = (getattr(getattr(module, "_diffusers_hook", None), "hooks", {}) for module in model.modules())
+    return any("group_offloading" in own for own in hooks)
+
+
 def progress_bar_owners(pipe: Any) -> list[Any]:
     """The objects whose `progress_bar` the denoising loops call: the pipeline, or a modular pipeline's blocks."""
     if hasattr(type(pipe), "progress_bar"):

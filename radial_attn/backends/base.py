@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
+from radial_attn.kernels.common.launch import Reordering, Slope, Summaries, Tiles
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.varlen import VarlenLayout
 
@@ -63,6 +63,15 @@ class Outcome(NamedTuple):
         """The same for a slice of the queries."""
         out, lse, out_grad, lse_grad = self
         return Outcome(out[:, queries], lse[..., queries], out_grad[:, queries], lse_grad[..., queries])
+
+
+class SummaryGradients(NamedTuple):
+    """The gradients of one batch item's `Summaries`, in float32 or wider and with no padded channels."""
+
+    k: Tensor  # [heads, summaries, dim]
+    v: Tensor
+    log_weights: Tensor  # [heads, summaries]: with respect to the natural logarithm, and summed over the block rows
+    slope: Slope
 
 
 class VarlenPlan(ABC):
@@ -143,8 +152,8 @@ class Backend(ABC, Generic[Plan]):
         """Return a contiguous output shaped like `q`, and with `LSE` the log-sum-exp `[batch, heads, tokens]`.
 
         `summaries` join the kept blocks in one softmax, and only a backend with `FAR_FIELD` or `ADAPTIVE` is given
-        them. Only one with `ADAPTIVE` is given a `reordering`, and then writes to `reordering.out` and need not
-        compute the log-sum-exp. Any other backend may leave these two parameters out.
+        them. Only one with `ADAPTIVE` is given a `reordering`, and then writes to `reordering.out`. Any other
+        backend may leave these two parameters out.
         """
 
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Plan:
@@ -171,6 +180,10 @@ class Backend(ABC, Generic[Plan]):
         """With `GRADIENTS`: a plan for each backward kernel. Inference never calls this."""
         raise NotImplementedError
 
+    def plan_backward_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> tuple[Plan, ...]:
+        """With `GRADIENTS`, and `DEVICE_LAYOUT` or `ADAPTIVE`: `plan_backward` for the mask of `plan_on_device`."""
+        raise NotImplementedError
+
     def backward(
         self,
         plan: tuple[Plan, ...],
@@ -182,6 +195,23 @@ class Backend(ABC, Generic[Plan]):
         outcome: Outcome,
     ) -> Gradients:
         """With `GRADIENTS`: the contiguous gradients of `q`, `k` and `v`, the same on every run."""
+        raise NotImplementedError
+
+    def backward_with_summaries(
+        self,
+        plan: tuple[Plan, ...],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+        summaries: Summaries,
+    ) -> tuple[Gradients, SummaryGradients]:
+        """With `GRADIENTS` and `ADAPTIVE`: `backward` for one batch item whose softmax also had these `summaries`.
+
+        Each head has its own keys and summaries. The summaries have a slope, with no padded channels.
+        """
         raise NotImplementedError
 
 

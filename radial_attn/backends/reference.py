@@ -15,12 +15,13 @@ from radial_attn.backends.base import (
     Gradients,
     Outcome,
     Problem,
+    SummaryGradients,
     VarlenPlan,
     no_keys_yet,
     why_too_small,
 )
 from radial_attn.backends.machine import upload
-from radial_attn.kernels.common.launch import Reordering, Summaries
+from radial_attn.kernels.common.launch import Reordering, Slope, Summaries
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.varlen import VarlenLayout, chunk_end
 
@@ -169,6 +170,9 @@ class Reference(Backend[_Plan]):
         layout = BlockLayout.from_dense(mask.squeeze(0).cpu(), q.shape[1], block, kv_tokens=k.shape[1])
         return _Plan(layout, upload(layout.indices, q.device))
 
+    def plan_backward_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> tuple[_Plan, ...]:
+        return (self.plan_on_device(mask, problem, q, k),)
+
     def backward(
         self,
         plan: tuple[_Plan, ...],
@@ -193,6 +197,23 @@ class Reference(Backend[_Plan]):
             k_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (ds.mT @ query).transpose(1, 2))
             v_grad[:, :, piece.kv_heads].index_add_(1, piece.keys, (weights.mT @ out_grad).transpose(1, 2))
         return q_grad, k_grad.to(k.dtype), v_grad.to(v.dtype)
+
+    def backward_with_summaries(
+        self,
+        plan: tuple[_Plan, ...],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+        summaries: Summaries,
+    ) -> tuple[Gradients, SummaryGradients]:
+        own_q_grad, share, summary_grads = _summaries_backward(q, summaries, outcome, scale)
+        # `backward` sums `out_grad . out` over the kept blocks itself, and so lacks the summaries' share of it.
+        exact = outcome._replace(lse_grad=outcome.lse_grad - share)
+        q_grad, k_grad, v_grad = self.backward(plan, q, k, v, kv_lengths, scale, exact)
+        return (q_grad.add_(own_q_grad), k_grad, v_grad), summary_grads
 
 
 class _Sequences(VarlenPlan):
@@ -248,6 +269,41 @@ def _add_summaries(q: Tensor, summaries: Summaries, out: Tensor, lse: Tensor, sc
             )
         exact.copy_((estimate + exact_weight * exact) / row_sum.clamp(min=1))
         exact_lse.copy_(row_max + row_sum.log())
+
+
+def _summaries_backward(
+    q: Tensor, summaries: Summaries, outcome: Outcome, scale: float
+) -> tuple[Tensor, Tensor, SummaryGradients]:
+    """The summaries' shares of Q's gradient and of each query's `out_grad . out`, and their own gradients."""
+    assert summaries.slope is not None
+    k, v, (matrix, offset, size) = summaries.k[0].transpose(0, 1), summaries.v[0].transpose(0, 1), summaries.slope
+    slope_grad = Slope._make(map(torch.zeros_like, summaries.slope))
+    grads = SummaryGradients(k.new_zeros(k.shape), v.new_zeros(v.shape), k.new_zeros(k.shape[:2]), slope_grad)
+    q_grad, share = k.new_empty(q.shape), k.new_empty(outcome.lse.shape)
+    block_row = torch.arange(q.shape[1], device=q.device) // summaries.q_block
+    for first in range(0, q.shape[1], _SUMMARY_ROWS_AT_ONCE):
+        rows = slice(first, first + _SUMMARY_ROWS_AT_ONCE)
+        queries, out, out_grad = (x[0, rows].transpose(0, 1).to(k.dtype) for x in (q, outcome.out, outcome.out_grad))
+        lse, lse_grad = outcome.lse[0, :, rows, None], outcome.lse_grad[0, :, rows, None]
+        scores = (queries @ k.mT).mul_(scale).add_(summaries.log_weights[0, :, block_row[rows]], alpha=math.log(2))
+        weights = scores.sub_(lse.masked_fill(lse.isneginf(), 0)).exp_()
+
+        moved = queries @ matrix - offset[:, None]
+        shrink = (1 + moved.square().sum(-1, keepdim=True)).rsqrt()
+        along, weight = (out_grad * moved).sum(-1, keepdim=True) * shrink, weights.sum(-1, keepdim=True)
+        moved_grad = (out_grad - moved * (along * shrink)) * (weight * shrink * size[:, None, None])
+        dp = (out_grad @ v.mT).add_(along * size[:, None, None]).mul_(weights)
+        share[0, :, rows] = dp.sum(-1)
+        ds = dp.addcmul_(weights, lse_grad - (out_grad * out).sum(-1, keepdim=True))
+
+        q_grad[0, rows] = (ds @ k * scale + moved_grad @ matrix.mT).transpose(0, 1)
+        grads.k.add_(ds.mT @ queries, alpha=scale)
+        grads.v.add_(weights.mT @ out_grad)
+        grads.log_weights.add_(ds.sum(1))
+        grads.slope.matrix.add_(queries.mT @ moved_grad)
+        grads.slope.offset.sub_(moved_grad.sum(1))
+        grads.slope.size.add_((weight * along).sum((1, 2)))
+    return q_grad, share, grads
 
 
 BACKEND = Reference()

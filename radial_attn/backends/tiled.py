@@ -8,11 +8,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Feature, Gradients, Outcome, Problem, VarlenPlan, why_too_small
-from radial_attn.backends.machine import upload, why_no_import, why_trial_fails, why_triton_is_too_old
+from radial_attn.backends.base import (
+    Backend,
+    Feature,
+    Gradients,
+    Outcome,
+    Problem,
+    SummaryGradients,
+    VarlenPlan,
+    why_too_small,
+)
+from radial_attn.backends.machine import arch_of, upload, why_no_import, why_trial_fails, why_triton_is_too_old
 from radial_attn.backends.varlen import MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM, TiledVarlenPlan
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import Tiles
+from radial_attn.kernels.common.launch import Summaries, Tiles
 from radial_attn.kernels.configs import TileConfig
 from radial_attn.layout import BlockLayout
 from radial_attn.layout.block_layout import check_kept_blocks, offsets
@@ -103,19 +112,47 @@ class TiledBackend(Backend[Tiles]):
         terms = softmax_terms.compute(*outcome, scale)
         return self.backward_launcher(q.device)(q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale)
 
+    def backward_with_summaries(
+        self,
+        plan: tuple[Tiles, ...],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor | None,
+        scale: float,
+        outcome: Outcome,
+        summaries: Summaries,
+    ) -> tuple[Gradients, SummaryGradients]:
+        """Given the terms of the whole softmax, the kept blocks and the summaries are independent."""
+        from radial_attn.kernels.portable import softmax_terms, summary_backward
+
+        terms = softmax_terms.compute(*outcome, scale)
+        exact = self.backward_launcher(q.device)(q, k, v, outcome.out_grad, terms, *plan, kv_lengths, scale)
+        own = summary_backward.gradients(q, summaries, outcome.out_grad, terms, exact[0], scale, arch_of(q.device))
+        return exact, SummaryGradients(*own)
+
     def plan_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> Tiles:
-        """This needs no host sync: `indices` has room for all blocks, and the kept ones are packed at its start."""
-        largest = self.config(q.device).forward
-        height, width = math.gcd(problem.q_block, largest[0]), math.gcd(problem.kv_block, largest[1])
-        mask = mask.repeat_interleave(problem.q_block // height, 1)[:, : ceil_div(q.shape[1], height)]
-        mask = mask.repeat_interleave(problem.kv_block // width, 2)[..., : ceil_div(k.shape[1], width)]
-        check_kept_blocks(mask.numel())
-        kept, spare = mask.flatten(), mask.numel()
-        places = kept.cumsum(0).sub_(1).masked_fill_(~kept, spare)  # skipped blocks all go to a spare last entry
-        columns = torch.arange(mask.shape[2], dtype=torch.int32, device=mask.device).expand(mask.shape).flatten()
-        indices = columns.new_zeros(spare + 1).scatter_(0, places, columns)
-        lengths = mask.sum(2)
-        return Tiles(offsets(lengths.flatten()).int(), indices, _start_order(lengths), height, width, len(mask) > 1)
+        block, tokens = (problem.q_block, problem.kv_block), (q.shape[1], k.shape[1])
+        return _tiles_on_device(mask, block, tokens, self.config(q.device).forward)
+
+    def plan_backward_on_device(self, mask: Tensor, problem: Problem, q: Tensor, k: Tensor) -> tuple[Tiles, ...]:
+        block, tokens, config = (problem.q_block, problem.kv_block), (q.shape[1], k.shape[1]), self.config(q.device)
+        by_key = _tiles_on_device(mask.mT, block[::-1], tokens[::-1], config.dkv)
+        return _tiles_on_device(mask, block, tokens, config.dq), by_key
+
+
+def _tiles_on_device(mask: Tensor, block: tuple[int, int], tokens: tuple[int, int], largest: tuple[int, int]) -> Tiles:
+    """This needs no host sync: `indices` has room for all blocks, and the kept ones are packed at its start."""
+    height, width = math.gcd(block[0], largest[0]), math.gcd(block[1], largest[1])
+    mask = mask.repeat_interleave(block[0] // height, 1)[:, : ceil_div(tokens[0], height)]
+    mask = mask.repeat_interleave(block[1] // width, 2)[..., : ceil_div(tokens[1], width)]
+    check_kept_blocks(mask.numel())
+    kept, spare = mask.flatten(), mask.numel()
+    places = kept.cumsum(0).sub_(1).masked_fill_(~kept, spare)  # skipped blocks all go to a spare last entry
+    columns = torch.arange(mask.shape[2], dtype=torch.int32, device=mask.device).expand(mask.shape).flatten()
+    indices = columns.new_zeros(spare + 1).scatter_(0, places, columns)
+    lengths = mask.sum(2)
+    return Tiles(offsets(lengths.flatten()).int(), indices, _start_order(lengths), height, width, len(mask) > 1)
 
 
 def tiles_of(layout: BlockLayout, largest: tuple[int, int], device: torch.device) -> Tiles:

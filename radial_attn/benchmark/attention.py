@@ -23,6 +23,7 @@ from radial_attn.masks.adaptive.arrangement import problem_of
 from radial_attn.masks.adaptive.attention import adaptive_attention, arrangements
 from radial_attn.masks.adaptive.mask import AdaptiveSelector
 from radial_attn.masks.adaptive.rule import AdaptiveRule
+from radial_attn.masks.support import Use
 from radial_attn.ops.attention import sparse_attention
 from radial_attn.runtime.settings import Settings
 
@@ -46,9 +47,12 @@ class Shape:
     def grid(self) -> TokenGrid:
         return TokenGrid(self.frames, self.tokens_per_frame, self.text_tokens)
 
-    def blocks(self) -> BlockLayout | AdaptiveRule:
+    def settings(self) -> Settings:
         names = "pattern", "decay_factor", "block_size", "density", "tolerance"
-        settings = Settings(**{name: getattr(self, name) for name in names})
+        return Settings(**{name: getattr(self, name) for name in names})
+
+    def blocks(self) -> BlockLayout | AdaptiveRule:
+        settings = self.settings()
         check_tokens(self.grid.tokens)
         selector = settings.mask.prepare(self.grid, settings)
         if isinstance(selector, AdaptiveSelector):
@@ -112,8 +116,8 @@ def measure_shape(
 ) -> ShapeResult:
     """Dense attention always runs, as the baseline. With `backward`, each call also computes the gradients."""
     blocks, tokens = shape.blocks(), shape.grid.tokens
-    if backward and isinstance(blocks, AdaptiveRule):
-        raise InputError("adaptive attention has no gradients; leave out --backward")
+    if backward:
+        shape.settings().check_support(Use.GRADIENTS)
     layout = blocks if isinstance(blocks, BlockLayout) else None
     generator = torch.Generator(device).manual_seed(0)
     size = 1, tokens, shape.heads, shape.head_dim
@@ -170,6 +174,7 @@ def _density(backend: str, shape: Shape, q: Tensor, k: Tensor, v: Tensor) -> flo
     return blocks.density if isinstance(blocks, BlockLayout) else blocks.share_kept(q.shape[1], k.shape[1])
 
 
+@torch.no_grad()
 def _choosing_ms(q: Tensor, k: Tensor, v: Tensor, rules: Sequence[AdaptiveRule], seconds: float) -> list[float]:
     backend = choose_backend("auto", problem_of(q))
 

@@ -15,7 +15,7 @@ class DeviceLayout:
     """The kept blocks of each batch item and head, for one call of `sparse_attention`.
 
     Only shapes are checked, so the host does not wait, except on the `reference` backend. Unlike a `BlockLayout`, it
-    is turned into a kernel's tiles in every call, and it has no gradients and no far field.
+    is turned into a kernel's tiles in every call, and it has no far field. Gradients hold the mask fixed.
 
     Attributes:
         mask: Boolean `[batch or 1, heads or 1, rows, columns]`, on the device of the queries.

@@ -130,7 +130,8 @@ class Selector:
     @property
     def usual_support(self) -> frozenset[Use]:
         """The uses that this kind of selector supports, for a mask that declares none."""
-        return frozenset({Use.KEY_CACHE, Use.ULYSSES})
+        uses = frozenset({Use.KEY_CACHE, Use.ULYSSES})
+        return uses | {Use.GRADIENTS} if type(self).attend is Selector.attend else uses
 
     def needs(self, settings: MaskSettings) -> set[Feature]:
         """The features that its backend must have. It raises `InputError` for a setting that it cannot follow."""
@@ -152,7 +153,7 @@ class Selector:
         inputs = call.q, call.k, call.v, layout, call.kv_lengths, call.scale, call.backend
         out, lse = sparse_attention(*inputs, return_lse=True)
         density = torch.as_tensor(layout.density)
-        return Attended(out, density, None if call.sample is None else call.sample.recall(lse))
+        return Attended(out, density, None if call.sample is None else call.sample.recall(lse.detach()))
 
     def observe(self, call: AttentionCall) -> Tensor:
         """With `observes`: the `recall` of a call that runs dense."""

@@ -42,6 +42,9 @@ OF_SETTINGS = (
     Support("measure", frozenset({Use.GRADIENTS, Use.ULYSSES})),
 )
 
+# What `adaptive_attention` supports under a tolerance, which bounds the output's error and not that of a gradient.
+TOLERANCE = Support("a tolerance", frozenset({Use.KEY_CACHE, Use.ULYSSES}), "give a density in its place")
+
 
 def parallel_uses(ring_degree: int) -> tuple[Use, ...]:
     """What sequence parallelism asks of a method."""

@@ -75,7 +75,7 @@ def sparse_attention(
         q: `[batch, tokens, heads, head_dim]`, with any strides.
         k: `[batch, kv_tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
         v: Shaped like `k`.
-        layout: From `radial_layout` or `BlockLayout.from_dense`; or a `DeviceLayout`, which has no gradients.
+        layout: From `radial_layout` or `BlockLayout.from_dense`; or a `DeviceLayout`.
         kv_lengths: Integers `[batch]` on `q`'s device. Keys at or past an item's length get no weight, whatever they
             hold. The values are not read on the host, so they are clamped to the sequence rather than checked.
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
@@ -172,15 +172,17 @@ def _device_layout_attention(
     far_field: bool,
 ) -> tuple[Tensor, Tensor]:
     check_backend(backend, Feature.DEVICE_LAYOUT)
-    if far_field or needs_gradients(q, k, v):
-        lack = "no far field; leave out far_field" if far_field else "no gradients; call it under torch.no_grad()"
-        raise InputError(f"a DeviceLayout has {lack}, or use a BlockLayout")
+    if far_field:
+        raise InputError("a DeviceLayout has no far field; leave out far_field, or use a BlockLayout")
+    if gradients := needs_gradients(q, k, v):
+        check_backend(backend, Feature.GRADIENTS)
     _check_device_layout(layout, q, k)
     if layout.q_order is not None:
         q = q.gather(1, _by_token(layout.q_order, q))
     if layout.kv_order is not None:
         k, v = k.gather(1, _by_token(layout.kv_order, k)), v.gather(1, _by_token(layout.kv_order, v))
-    out, lse = device_layout_attention_op(q, k, v, layout.mask, kv_lengths, *layout.block_shape, scale, backend)
+    settings = *layout.block_shape, scale, backend, gradients
+    out, lse = device_layout_attention_op(q, k, v, layout.mask, kv_lengths, *settings)
     if layout.q_order is not None:  # if the order is no permutation, the queries that it leaves out show as NaN
         out = torch.full_like(out, torch.nan).scatter_(1, _by_token(layout.q_order, out), out)
         lse = torch.full_like(lse, torch.nan).scatter_(2, layout.q_order, lse)

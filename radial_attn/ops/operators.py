@@ -4,7 +4,7 @@ Everything that depends on the machine (the choice of backend, its plan, kernel 
 a compiled graph holds one opaque node.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,21 +111,62 @@ def device_layout_attention_op(
     kv_block: int,
     scale: float,
     backend: str,
+    gradients: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`sparse_attention` on a `DeviceLayout`'s mask. Items with masks of their own get a launch each."""
-    needs = frozenset({Feature.DEVICE_LAYOUT, Feature.PER_HEAD, Feature.LSE})
-    problem = Problem(q.device, q.dtype, q.shape[3], q_block, kv_block, needs)
-    outs, lses = [], []
+    """`sparse_attention` on a `DeviceLayout`'s mask. `gradients` says that the backend must have them."""
+    problem, outs, lses = _problem_on_device(q, q_block, kv_block, gradients), [], []
     with working_on(q.device):
         chosen = choose_backend(backend, problem)
-        for item, own in enumerate(mask):
-            part = slice(None) if len(mask) == 1 else slice(item, item + 1)
-            plan, lengths = chosen.plan_on_device(own, problem, q, k), None if kv_lengths is None else kv_lengths[part]
+        for own, part, lengths in _launches(mask, kv_lengths):
+            plan = chosen.plan_on_device(own, problem, q, k)
             out, lse = chosen.forward(plan, q[part], k[part], v[part], lengths, scale)
             assert lse is not None
             outs.append(out)
             lses.append(lse)
-    return (outs[0], lses[0]) if len(mask) == 1 else (torch.cat(outs), torch.cat(lses))
+    return _joined(outs), _joined(lses)
+
+
+@planning_op("radial_attn::device_layout_attention_backward")
+def device_layout_attention_backward_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    kv_lengths: Tensor | None,
+    q_block: int,
+    kv_block: int,
+    scale: float,
+    backend: str,
+    out: Tensor,
+    lse: Tensor,
+    out_grad: Tensor,
+    lse_grad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    problem, grads = _problem_on_device(q, q_block, kv_block, gradients=True), []
+    with working_on(q.device):
+        chosen = choose_backend(backend, problem)
+        for own, part, lengths in _launches(mask, kv_lengths):
+            plan = chosen.plan_backward_on_device(own, problem, q, k)
+            outcome = Outcome(out[part], lse[part], out_grad[part], lse_grad[part])
+            grads.append(chosen.backward(plan, q[part], k[part], v[part], lengths, scale, outcome))
+    q_grad, k_grad, v_grad = map(_joined, zip(*grads, strict=True))
+    return q_grad, k_grad, v_grad
+
+
+def _problem_on_device(q: Tensor, q_block: int, kv_block: int, gradients: bool) -> Problem:
+    needs = frozenset({Feature.DEVICE_LAYOUT, Feature.PER_HEAD, Feature.LSE})
+    return Problem(q.device, q.dtype, q.shape[3], q_block, kv_block, needs).needing(Feature.GRADIENTS, gradients)
+
+
+def _launches(mask: Tensor, kv_lengths: Tensor | None) -> Iterator[tuple[Tensor, slice, Tensor | None]]:
+    """The mask, the batch items and their lengths for each launch. Items with masks of their own get one each."""
+    for item, own in enumerate(mask):
+        part = slice(None) if len(mask) == 1 else slice(item, item + 1)
+        yield own, part, None if kv_lengths is None else kv_lengths[part]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
 @dataclass(frozen=True)
@@ -177,13 +218,14 @@ def _shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), _new_lse(q)
 
 
-@sparse_attention_backward_op.register_fake
-def _gradient_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def gradient_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
 for _operator in sparse_attention_op, causal_attention_op, refined_attention_op, device_layout_attention_op:
     _operator.register_fake(_shapes)
+for _operator in sparse_attention_backward_op, device_layout_attention_backward_op:
+    _operator.register_fake(gradient_shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -198,6 +240,19 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
 
 sparse_attention_op.register_autograd(_backward, setup_context=_save)
 causal_attention_op.register_autograd(_backward, setup_context=_save)
+
+
+def _save_on_device(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:9]  # from `q_block` to `backend`
+
+
+def _backward_on_device(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse = ctx.saved_tensors
+    return *device_layout_attention_backward_op(*inputs, *ctx.settings, out, lse, out_grad, lse_grad), *[None] * 7
+
+
+device_layout_attention_op.register_autograd(_backward_on_device, setup_context=_save_on_device)
 
 
 def _flops(products: int) -> Callable[..., int]:

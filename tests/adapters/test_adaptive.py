@@ -116,8 +116,8 @@ def test_a_setting_that_does_not_apply_is_refused_by_name(settings, cause):
         Runtime(**{**ADAPTIVE, **settings})
 
 
-def test_gradients_are_refused():
+def test_gradients_are_refused_under_a_tolerance():
     model = tiny.wan_transformer()
-    radial_attn.apply(model, **ADAPTIVE)
-    with pytest.raises(InputError, match="adaptive attention has no gradients"):
+    radial_attn.apply(model, **ADAPTIVE, tolerance=0.03)
+    with pytest.raises(InputError, match="adaptive attention, which tolerance runs, has no gradients"):
         model(**inputs_for(model))

@@ -8,7 +8,7 @@ import torch
 
 import radial_attn
 from tests import tiny
-from tests.adapters.oracle import SPARSE, assert_same, distance, inputs_for, layout, masked
+from tests.adapters.oracle import ADAPTIVE, SPARSE, adapted, assert_same, distance, inputs_for, layout, masked
 
 SIZES = ({"frames": 9, "columns": 11, "text": (9, 20)}, {"frames": 7, "columns": 13})
 MODELS = {"wan": (tiny.wan_transformer, ()), "hunyuan": (tiny.hunyuan_transformer, (24, "hunyuan", 0.95))}
@@ -56,3 +56,16 @@ def test_two_forwards_at_different_sizes_before_one_backward(monkeypatch, name, 
     sum(loss(model, size) for size in SIZES).backward()
     assert_same(gradient(model), wanted(name), 5e-5)
     assert handle.report().sparse_calls == handle.report().calls == 4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_adaptive_attention_under_checkpointing_while_it_measures(name):
+    model, stock = with_lora(name), with_lora(name)
+    model.enable_gradient_checkpointing()
+    handle = radial_attn.apply(model, measure=True, **ADAPTIVE)
+    loss(model, SIZES[0]).backward()
+    report = handle.report()
+    with adapted(report.grid):
+        loss(stock, SIZES[0]).backward()
+    assert_same(gradient(model), gradient(stock), 5e-5)
+    assert report.sparse_calls == report.calls == 2 and report.density < report.recall.mean[0][0] + 0.1 < 1

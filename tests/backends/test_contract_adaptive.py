@@ -286,7 +286,5 @@ def test_what_it_cannot_do_is_refused_by_name():
     ]:
         with pytest.raises(InputError, match=cause):
             adaptive_attention(q, k, v, **options)
-    with pytest.raises(InputError, match="no gradients"):
-        adaptive_attention(q.clone().requires_grad_(), k, v)
     with pytest.raises(BackendError, match=r"'flashinfer'.*adaptive"):
         adaptive_attention(q, k, v, backend="flashinfer")

@@ -65,6 +65,52 @@ def test_the_mask_refers_to_the_tokens_in_its_orders(ours):
     assert_close(ours, out, want.transpose(1, 2))
 
 
+def gradients(attend, *tensors):
+    """Those of a fixed random mix of the output and the log-sum-exp."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    results = attend(*leaves)
+    return torch.autograd.grad(results, leaves, [(noise(*x.shape) - 0.5).to(x.dtype) for x in results])
+
+
+def test_gradients_with_orders_grouped_heads_padding_and_an_empty_row(ours):
+    if Feature.GRADIENTS not in BACKENDS[ours.name].features:
+        pytest.skip("it has none")
+    (q, k, v), kv_lengths = ours.inputs(140, dim=32, batch=2, kv_heads=1, kv_tokens=200), lengths(200, 170)
+    mask, orders = noise(2, 2, 2, 4) < 0.6, (noise(2, 2, 140).argsort(), noise(2, 1, 200).argsort())
+    mask[0, 0, 1] = False
+    layout = DeviceLayout(mask, 140, (128, 64), 200, *orders)
+
+    def plain(q, k, v):
+        ordered = (
+            x.take_along_dim(order.mT[..., None], 1) for x, order in zip((q, k, v), (*orders, orders[1]), strict=True)
+        )
+        (out, lse), back = by_item(*ordered, mask, (128, 64), kv_lengths), orders[0].argsort()
+        return out.take_along_dim(back.mT[..., None], 1), lse.take_along_dim(back, 2)
+
+    got = gradients(lambda *x: sparse_attention(*x, layout, kv_lengths, backend=ours.name, return_lse=True), q, k, v)
+    for own, want in zip(got, gradients(plain, q.double(), k.double(), v.double()), strict=True):
+        assert_close(ours, own, want)
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_has_no_host_sync_and_equals_a_block_layouts(ours):
+    if not BACKENDS[ours.name].gpu_kernels or Feature.GRADIENTS not in BACKENDS[ours.name].features:
+        pytest.skip("it needs GPU kernels with gradients")
+    inputs, mask = [x.requires_grad_() for x in ours.inputs(4000, heads=3, dim=128)], noise(3, 32, 32) < 0.3
+
+    def run(layout):
+        return torch.autograd.grad(sparse_attention(*inputs, layout, backend=ours.name), inputs, inputs[0].detach())
+
+    wanted = run(BlockLayout.from_dense(mask.cpu(), 4000))
+    run(layout := DeviceLayout(mask[None], 4000))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = run(layout)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, got, wanted))
+
+
 @pytest.mark.gpu
 def test_it_is_made_and_run_with_no_host_sync_and_in_a_cuda_graph(ours):
     if not BACKENDS[ours.name].gpu_kernels:
@@ -100,8 +146,10 @@ def test_it_compiles_into_one_graph():
         )
 
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
-    for queries in (q, -q):
-        torch.testing.assert_close(compiled(queries), attend(queries))
+    for queries in (q.requires_grad_(), -q):
+        got, want = compiled(queries), attend(queries)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(out, queries, v) for out in (got, want)))
 
 
 def test_what_it_cannot_do_is_refused():
@@ -112,9 +160,10 @@ def test_what_it_cannot_do_is_refused():
         (lambda: DeviceLayout(mask, 300, q_order=torch.arange(300)), "q_order must be int64"),
         (lambda: sparse_attention(q, k, v, DeviceLayout(mask.repeat(2, 1, 1, 1), 300)), "does not fit"),
         (lambda: sparse_attention(q, k, v, DeviceLayout(mask, 300), far_field=True), "no far field"),
-        (lambda: sparse_attention(q.clone().requires_grad_(), k, v, DeviceLayout(mask, 300)), "no gradients"),
     ]:
         with pytest.raises(InputError, match=cause):
             action()
     with pytest.raises(BackendError, match="does not take a DeviceLayout; use auto"):
         sparse_attention(q, k, v, DeviceLayout(mask, 300), backend="flashinfer")
+    with pytest.raises(BackendError, match="has no gradients"):
+        sparse_attention(q.requires_grad_(), k, v, DeviceLayout(mask, 300), backend="int8")

@@ -41,9 +41,10 @@ def test_the_table_and_the_json_agree(tmp_path, capsys, flags, products):
     assert f"not run: {result['skipped']['sage']}" in text
 
 
-def test_the_adaptive_pattern(tmp_path, capsys):
+@pytest.mark.parametrize("more", [[], ["--backward"]], ids=["forward", "backward"])
+def test_the_adaptive_pattern(tmp_path, capsys, more):
     flags = "--shape 4x256+30 --heads 1 --pattern adaptive --density 0.25 --seconds 0.01 --only reference --only flex"
-    assert main(["bench", *flags.split(), "--json", str(tmp_path / "bench.json")]) == 0
+    assert main(["bench", *flags.split(), *more, "--json", str(tmp_path / "bench.json")]) == 0
     (result,), text = json.loads((tmp_path / "bench.json").read_text())["results"], capsys.readouterr().out
     assert result["density"] == pytest.approx(1 - 8 * 6 / 81) and result["skipped"].keys() == {"flex"}
     assert 0.1 < result["timings"][1]["error"] < 1 and f"summarising take {result['choosing_ms']:.2f} ms" in text
@@ -77,7 +78,7 @@ def test_the_error_notices_a_wrong_mask():
         ("--shape huge", "unknown shape"),
         ("--shape 0x5", "frames must be"),
         ("--shape 9000x9000", "over the limit"),
-        ("--pattern adaptive --backward", "no gradients"),
+        ("--tolerance 0.03 --backward", "no gradients"),
         ("--pattern adaptive --decay-factor 1", "decay_factor"),
         ("--tolerance -1", "tolerance is a relative error"),
         ("--tolerance 0.03 --pattern wan", "tolerance does not apply"),

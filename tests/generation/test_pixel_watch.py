@@ -51,7 +51,6 @@ def test_a_run_with_no_sparse_call_says_that_it_has_no_picture(cli):
         (f"{RUN} --choices", "give --quality or --tolerance"),
         ("generate --choices --prompt-file prompts.txt", "--choices works on one video"),
         ("mask --pattern adaptive", "generate --query"),
-        ("finetune clips --pattern adaptive", "no gradients"),
     ],
 )
 def test_refusals(cli, command, cause):

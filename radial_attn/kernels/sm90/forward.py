@@ -105,6 +105,7 @@ def _consumer(
     summaries: SummaryTiles,
     gathered: HeadRows,
     DIM: gl.constexpr,
+    STORES_LSE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
     """A consumer warpgroup: the output and log-sum-exp of 64 queries."""
@@ -138,6 +139,7 @@ def _consumer(
         scatter_output(q_tile, result, gathered, token, q_tokens, DIM)
     else:
         store_epilogue(pipelines.q, GROUP, result, out, coord.batch, coord.head, token)
+    if STORES_LSE:
         query = token + gl.arange(0, 64, ROWS)
         gl.store(lse + query, (row_max + gl.log2(row_sum)) * LN_2 + shift, mask=query < q_tokens)
 
@@ -202,6 +204,7 @@ def attention_kernel(
     slope_size: gl.tensor = None,
     reordering: gl.tuple = (),
     DIM: gl.constexpr = 0,
+    STORES_LSE: gl.constexpr = True,
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
     batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
@@ -236,7 +239,21 @@ def attention_kernel(
     gathered = head_rows_of(reordering, head) if len(reordering) > 0 else ()
     warp_specialize(
         _consumer,
-        (out, lse, q_tokens, scale, k_scales, k_mean, pipelines, coord, row, summaries, gathered, gl.constexpr(DIM)),
+        (
+            out,
+            lse,
+            q_tokens,
+            scale,
+            k_scales,
+            k_mean,
+            pipelines,
+            coord,
+            row,
+            summaries,
+            gathered,
+            gl.constexpr(DIM),
+            gl.constexpr(STORES_LSE),
+        ),
         _producer,
         (sources, pipelines, coord, row, summaries, gl.constexpr(len(reordering) == 0)),
         GROUPS,
@@ -254,10 +271,11 @@ def attention(
     summaries: Summaries | None = None,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles are 64 or 128 on each side, and the head size is at most 128. A `reordering` gets no log-sum-exp."""
+    """Tiles are 64 or 128 on each side, and the head size is at most 128."""
     batch, _, heads, dim = q.shape
     padded_dim = pad_dim(dim)
-    out, lse = (aligned_like(q), new_lse(q)) if reordering is None else (reordering.out, new_lse(q[:, :1]))
+    stores_lse = reordering is None or reordering.needs_lse
+    out, lse = aligned_like(q) if reordering is None else reordering.out, new_lse(q if stores_lse else q[:, :1])
     keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, lse, lse)
     attention_kernel[(batch * heads * tiles.rows,)](
         descriptor(q, 64, padded_dim) if reordering is None else None,
@@ -271,7 +289,7 @@ def attention(
         **tiles.arguments(q, k, kv_lengths),
         **launch_options(tiles),
         **_summary_arguments(summaries, tiles.width, padded_dim, k_mean if int8 else None),
-        **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim}),
+        **({} if reordering is None else {"reordering": reordering.argument(q), "DIM": dim, "STORES_LSE": stores_lse}),
     )
     return out.contiguous() if reordering is None else out, lse
 

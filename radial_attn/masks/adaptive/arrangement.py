@@ -25,6 +25,8 @@ from radial_attn.masks.adaptive.kernels.method import (
     run_slots,
 )
 from radial_attn.masks.adaptive.rule import AdaptiveRule
+from radial_attn.ops.recall import SAMPLED_QUERIES, block_weights
+from radial_attn.ops.sampling import spread
 
 if TYPE_CHECKING:
     from radial_attn.masks.adaptive.kernels.summaries import Runs
@@ -79,15 +81,26 @@ class Arrangement:
         by_place = self.kept(rows)[heads, heads].repeat_interleave(BLOCK, 1)[:, :keys]
         return torch.zeros_like(by_place).scatter_(1, self.k_order[:, :keys].long(), by_place)
 
-    def attend(self, backend: Backend[Any], scale: float, out: Tensor) -> None:
-        """Write these heads' part of the whole batch's `out`. Without `tiles` there is just one head."""
+    def attend(self, backend: Backend[Any], scale: float, out: Tensor, needs_lse: bool = False) -> Tensor | None:
+        """Write these heads' part of the whole batch's `out`. Without `tiles` there is just one head.
+
+        With `needs_lse`, the result is the log-sum-exp of the sorted queries.
+        """
         q, k, v, problem = self.q, self.k, self.v, problem_of(self.q)
         if self.tiles is None:
             plan = backend.plan_on_device(self.kept(), problem, q, k)
         else:
             plan = backend.plan_from_tiles(self.tiles, problem)
-        reordering = Reordering(self.q_order, out[self.item : self.item + 1, :, self.heads])
-        backend.forward(plan, q, k, v, self.length, scale, self.summaries, reordering)
+        reordering = Reordering(self.q_order, out[self.item : self.item + 1, :, self.heads], needs_lse)
+        return backend.forward(plan, q, k, v, self.length, scale, self.summaries, reordering)[1]
+
+    def lower_recall(self, recall: Tensor, scale: float, use_kernels: bool) -> None:
+        """Lower all heads' `recall`, `[heads, 1]`, to what these heads have on queries from all their sorted blocks."""
+        heads = torch.arange(self.q.shape[2], device=self.q.device)
+        places = spread(SAMPLED_QUERIES, self.counts[0].long() * BLOCK, heads.device)
+        queries = self.q[:, self.q_order[:, places].T.long(), heads]
+        weights = block_weights(queries, self.k, self.length, BLOCK, scale, use_kernels)[0]
+        recall[self.heads, 0] = recall[self.heads, 0].minimum((weights * self.kept(places // BLOCK)).sum(2).mean(1))
 
 
 def arrange(

@@ -1,7 +1,7 @@
 """`adaptive_attention`: check a call, then hand it to the operator."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from radial_attn.masks.adaptive.arrangement import Arrangement, arrange, problem
 from radial_attn.masks.adaptive.kernels.method import BLOCK
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem, stand_by
+from radial_attn.masks.adaptive.training import attend_with_gradients
 from radial_attn.masks.checks import HeadChecks, Kind
+from radial_attn.masks.support import TOLERANCE, Use, why_unsupported
 from radial_attn.ops.attention import check_axes, check_call, needs_gradients
 from radial_attn.ops.dense import torch_attention
 from radial_attn.ops.plan_cache import planning_op
-from radial_attn.ops.recall import SAMPLED_QUERIES, block_weights
-from radial_attn.ops.sampling import spread
 from radial_attn.parallel.peers import Peers
 
 # Fewer than the other operators allow, because here no layout or offsets confirm which axis holds the tokens.
@@ -48,6 +48,8 @@ def adaptive_attention(
     Each head regroups its tokens into blocks of 128 similar ones. A block of queries attends exactly to the key blocks
     that matter most to it, and to summaries of all the others. So it hides no key, and cannot stand in for a mask.
 
+    Without a `tolerance` it is differentiable in `q`, `k` and `v`, with the order and the blocks held fixed.
+
     Args:
         q: `[batch, tokens, heads, head_dim]`, with any strides, after any norm and rotary embedding.
         k: `[batch, kv_tokens, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
@@ -70,7 +72,7 @@ def adaptive_attention(
 
     Raises:
         InputError: The tensors do not fit each other or the exact tokens, have their heads before their tokens, or
-            need gradients.
+            need gradients under a `tolerance`.
         BackendError: The named backend cannot run this call on this machine.
 
     Example:
@@ -140,9 +142,11 @@ def attend_adaptively(
     """
     check_backend(backend, Feature.ADAPTIVE)
     if needs_gradients(q, k, v):
-        raise InputError(
-            "adaptive attention has no gradients; train with a radial pattern, or generate under torch.no_grad()"
-        )
+        if rule.tolerance is not None:
+            raise InputError(why_unsupported([Use.GRADIENTS], [TOLERANCE]))
+        check_backend(backend, Feature.GRADIENTS)
+        out, recall = attend_with_gradients(q, k, v, kv_lengths, rule, scale, backend, measure)
+        return out, recall, _measurements(q, False, False, None)[1]
     numbers = rule.density, rule.leading, rule.trailing, rule.tolerance, rule.frames, rule.tokens_per_frame
     group, heads = (None, None) if peers is None or rule.tolerance is None else (peers.group, list(peers.heads))
     return _adaptive_op(q, k, v, kv_lengths, *numbers, scale, backend, measure, reports, group, heads)
@@ -199,7 +203,7 @@ def _adaptive_op(
             for part in parts:
                 part.attend(chosen, scale, output())
                 if measure:
-                    recall[part.heads, 0] = recall[part.heads, 0].minimum(_recall(part, scale, chosen.gpu_kernels))
+                    part.lower_recall(recall, scale, chosen.gpu_kernels)
                 del part  # free its memory before the next one is built
 
         if tolerance is None:
@@ -238,22 +242,21 @@ def _dense(
     return backend.forward(backend.plan_on_device(full, problem, q, k), q, k, v, kv_lengths, scale)[0]
 
 
-def _recall(part: Arrangement, scale: float, use_kernels: bool) -> Tensor:
-    """Each head's recall, measured on queries sampled from all its sorted blocks."""
-    heads = torch.arange(part.q.shape[2], device=part.q.device)
-    places = spread(SAMPLED_QUERIES, part.counts[0].long() * BLOCK, heads.device)
-    queries = part.q[:, part.q_order[:, places].T.long(), heads]
-    weights = block_weights(queries, part.k, part.length, BLOCK, scale, use_kernels)[0]
-    return (weights * part.kept(places // BLOCK)).sum(2).mean(1)
-
-
 @_adaptive_op.register_fake
 def _shapes(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, measure, reports, _, peer_heads = arguments
     return q.new_empty(q.shape), *_measurements(q, measure, reports, peer_heads)
 
 
-@register_flop_formula(torch.ops.radial_attn.adaptive_attention)
-def _flops(q: torch.Size, k: torch.Size, *arguments: Any, **_: Any) -> int:
+def _flops(products: int) -> Callable[..., int]:
     """Count only the exact blocks, as `sparse_attention` does. A tolerance counts as its ceiling."""
-    return round(4 * q.numel() * k[1] * AdaptiveRule(*arguments[2:5]).share_kept(q[1], k[1]))
+
+    def formula(q: torch.Size, k: torch.Size, *arguments: Any, **_: Any) -> int:
+        return round(2 * products * q.numel() * k[1] * AdaptiveRule(*arguments[2:5]).share_kept(q[1], k[1]))
+
+    return formula
+
+
+_OPERATORS = torch.ops.radial_attn
+register_flop_formula([_OPERATORS.adaptive_attention, _OPERATORS.adaptive_attention_forward])(_flops(2))
+register_flop_formula(_OPERATORS.adaptive_attention_backward)(_flops(5))

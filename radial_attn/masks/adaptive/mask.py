@@ -16,7 +16,7 @@ from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import sorted_levels
 from radial_attn.masks.base import Attended, AttentionCall, Mask, MaskSettings, Selector
 from radial_attn.masks.checks import HeadChecks
-from radial_attn.masks.support import Support, Use
+from radial_attn.masks.support import TOLERANCE, Support, Use
 
 # The seconds that an H200 takes to find the blocks: for each token of each head, and at the least.
 _CHOOSING, _LEAST_CHOOSING = 2e-9, 2e-3
@@ -28,14 +28,14 @@ class AdaptiveMask(Mask):
     takes = ("tolerance", "density", "warmup_density")
     default_density = DEFAULT_DENSITY
     # It regroups tokens from the whole sequence, so it needs all of a head's keys at once and hides none of them.
-    supports = frozenset({Use.KEY_CACHE, Use.ULYSSES})
+    supports = frozenset({Use.GRADIENTS, Use.KEY_CACHE, Use.ULYSSES})
     needs_frames = False
 
     def support(self, settings: MaskSettings, selector: Selector | None) -> list[Support]:
         chooser = "quality" if settings.quality else None if settings.tolerance is None else "tolerance"
         subject = "adaptive attention" + (f", which {chooser} runs," if chooser else "")
         fix = f"leave out {chooser or 'that pattern'} to get the radial mask"
-        return [Support(subject, self.supports, fix)]
+        return [Support(subject, TOLERANCE.uses if chooser else self.supports, fix)]
 
     def check(self, settings: MaskSettings) -> None:
         if settings.far_field:

@@ -5,7 +5,8 @@ Run it in a process of its own, without TRITON_INTERPRET:
     python -m tests.kernels.offline hopper|portable|gluon:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
 
 PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `reordered` is
-`adaptive` without the method's own kernels. `gluon` is the portable backend with its Gluon build.
+`adaptive` without the method's own kernels, and `training` is that with gradients. `gluon` is the portable backend with
+its Gluon build.
 """
 
 import json
@@ -28,7 +29,8 @@ from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.configs import GLUON_BUILD
 from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
-from radial_attn.masks.adaptive.arrangement import arrange
+from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.gradients import Record
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem
 from radial_attn.ops.summaries import SummaryPlan
@@ -79,6 +81,12 @@ def build(spec, handle_launches=compile_launches):
         elif "adaptive" in more or "reordered" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
             next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
+        elif "training" in more:
+            long, rule = x.new_empty(1, 2**17, *x.shape[2:]), AdaptiveRule(0.1)
+            next(arrange(long, long, long, None, rule, 1.0, backend)).attend(backend, 1.0, long, needs_lse=True)
+            own = Record.blank(x, x, rule).of_heads(0, slice(None))
+            plan = backend.plan_backward_on_device(own.kept, problem_of(x), x, x)
+            backend.backward_with_summaries(plan, x, x, x, None, 1.0, Outcome(x, lse, x, lse), own.summaries())
         elif "tolerance" in more:
             long = x.new_empty(1, 2**17, *x.shape[2:])
             item = CheckedItem(0, long, long, long, None, AdaptiveRule(1.0, 0, 0, 0.03, 32, 4096), 1.0, backend)
@@ -99,9 +107,10 @@ def build(spec, handle_launches=compile_launches):
         ),
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
         mock.patch("radial_attn.masks.adaptive.arrangement.arch_of", lambda device: arch),
+        mock.patch("radial_attn.backends.tiled.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.summaries.arch_of", lambda device: arch),
     ):
-        return handle_launches(arch, launch, ("radial_attn.masks.",) if "reordered" in more else ())
+        return handle_launches(arch, launch, ("radial_attn.masks.",) if {"reordered", "training"} & {*more} else ())
 
 
 def unused_barriers(ir):

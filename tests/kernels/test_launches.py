@@ -11,7 +11,7 @@ import radial_attn.kernels
 pytest.importorskip("triton", "3.6")
 
 PACKAGE = Path(radial_attn.__file__).parent
-PARTS = "int8", "backward", "quality", "adaptive", "tolerance", "packed"
+PARTS = "int8", "backward", "quality", "adaptive", "tolerance", "packed", "training"
 
 
 def launches_in_the_source():

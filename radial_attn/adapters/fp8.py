@@ -9,7 +9,8 @@ from radial_attn.backends.machine import arch_of, why_no_import
 from radial_attn.errors import InputError
 
 _LEAST_ACTIVATION = 1e-12  # torchao divides a row by its largest value, so a row of zeros would become NaN
-_LEFT_ALONE = ("norm", "mod", "adaln", "lora_")  # modulation is cheap and sensitive, and LoRA matrices are small
+# Modulation is cheap and sensitive. LoRA matrices and SLA's projection are small.
+_LEFT_ALONE = ("norm", "mod", "adaln", "lora_", "proj_l")
 
 
 def check_fp8(device: torch.device) -> None:

@@ -35,6 +35,8 @@ class Scheduler(str, Enum):
     lcm = "lcm"
     unipc = "unipc"
     dpmpp = "dpmpp"
+    dmd = "dmd"
+    rcm = "rcm"
 
 
 _CHOICES: dict[str, type[Enum]] = {"dtype": Dtype, "vae_dtype": Dtype, "offload": Offload, "scheduler": Scheduler}

@@ -30,9 +30,9 @@ from radial_attn.kernels.configs import GLUON_BUILD
 from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.compiling import attend_first_item
 from radial_attn.masks.adaptive.gradients import Record
 from radial_attn.masks.adaptive.rule import AdaptiveRule
-from radial_attn.masks.adaptive.tolerance.call import CheckedItem
 from radial_attn.ops.summaries import SummaryPlan
 
 
@@ -78,20 +78,16 @@ def build(spec, handle_launches=compile_launches):
             summaries = SummaryPlan.of(layout, x.device).summarise(x, x, None, 2, None, use_kernels=True)
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, summaries)
             block_scores.block_scores(x, x, layout.indptr, block, 1.0, arch)
-        elif "adaptive" in more or "reordered" in more:
+        elif {"adaptive", "reordered", "tolerance"} & {*more}:
             long = x.new_empty(1, 2**17, *x.shape[2:])  # nodes of every size
-            next(arrange(long, long, long, None, AdaptiveRule(0.1), 1.0, backend)).attend(backend, 1.0, long)
+            rule = AdaptiveRule(1.0, 0, 0, 0.03, 32, 4096) if "tolerance" in more else AdaptiveRule(0.1)
+            attend_first_item(long, long, long, None, rule, 1.0, backend)
         elif "training" in more:
             long, rule = x.new_empty(1, 2**17, *x.shape[2:]), AdaptiveRule(0.1)
             next(arrange(long, long, long, None, rule, 1.0, backend)).attend(backend, 1.0, long, needs_lse=True)
             own = Record.blank(x, x, rule).of_heads(0, slice(None))
             plan = backend.plan_backward_on_device(own.kept, problem_of(x), x, x)
             backend.backward_with_summaries(plan, x, x, x, None, 1.0, Outcome(x, lse, x, lse), own.summaries())
-        elif "tolerance" in more:
-            long = x.new_empty(1, 2**17, *x.shape[2:])
-            item = CheckedItem(0, long, long, long, None, AdaptiveRule(1.0, 0, 0, 0.03, 32, 4096), 1.0, backend)
-            next(item.arrange())
-            item.checks(long)
         elif "packed" in more:
             ends = torch.tensor([0, 100, 256])
             plan = backend.plan_varlen(VarlenLayout(ends, ends, (None, None), 1), x, x, gradients=True)

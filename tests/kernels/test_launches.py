@@ -1,10 +1,12 @@
 """What every launch of a kernel must say, checked with no GPU and no compiling."""
 
 import ast
+import os
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import radial_attn.kernels
 
@@ -44,3 +46,53 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
         for part in PARTS:
             build(f"{kernels}:bfloat16:64:128:{part}", lambda arch, launch, skipped: launch())
     assert asked == {(place, True) for place in launches_in_the_source()}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch's kernel, constants and dtypes. Nothing runs, and what it would have written is NaN or 2**31 - 1."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    made = set()
+
+    def record(kernel, grid):
+        def launch(*args, **options):
+            values = (*args, *options.values())
+            made.add((kernel.fn.__name__, *(getattr(v, "dtype", v if type(v) is int else type(v)) for v in values)))
+
+        return launch
+
+    for kind in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "__getitem__", record)
+    torch.use_deterministic_algorithms(True)  # which fills new tensors in that way
+    yield made
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("kernels", ["hopper:90", "portable:86", "gluon:86"])
+@pytest.mark.parametrize("part", ["int8:adaptive", "int8:tolerance"])
+def test_a_rehearsal_indexes_with_nothing_that_a_kernel_writes(launches, kernels, part):
+    """On a GPU, an index out of range would end the process's use of CUDA."""
+    from tests.kernels.offline import build
+
+    build(f"{kernels}:bfloat16:64:128:{part}", lambda arch, launch, skipped: launch())
+    assert {"attention_kernel", "_quantize"} <= {name for name, *_ in launches}
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the kernels to take tensors on a CPU")
+@pytest.mark.parametrize("tolerance", [None, 0.03])
+def test_the_first_call_rehearses_every_launch_that_it_makes(launches, monkeypatch, tolerance):
+    rehearsed = set()
+
+    def rehearse(kind, device, call):
+        call()
+        rehearsed.update(launches)
+        launches.clear()
+
+    monkeypatch.setattr("radial_attn.masks.adaptive.compiling.rehearse_once", rehearse)
+    q, grid = torch.zeros(1, 4096 + 77, 4, 32), radial_attn.TokenGrid(8, 512, text_tokens=77)
+    radial_attn.adaptive_attention(
+        q, q, q, None, 0, 0, torch.tensor([4100]), 1, "triton", tolerance=tolerance, grid=grid
+    )
+    assert len(launches) > 10 and launches <= rehearsed

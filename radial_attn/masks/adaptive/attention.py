@@ -14,6 +14,7 @@ from radial_attn.backends.machine import working_on
 from radial_attn.errors import InputError, check_tolerance, share, whole_number
 from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.masks.adaptive.arrangement import Arrangement, arrange, problem_of
+from radial_attn.masks.adaptive.compiling import compile_kernels
 from radial_attn.masks.adaptive.kernels.method import BLOCK
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem, stand_by
@@ -196,6 +197,7 @@ def _adaptive_op(
                 fields.density.fill_(1)
                 fields.kind.fill_(Kind.DENSE)
             return _dense(q, k, v, kv_lengths, rule, scale, chosen), recall, checks
+        compile_kernels(q, k, v, kv_lengths, rule, scale, chosen)
         # The output is allocated as late as possible, so that the probes can use its memory first.
         output = functools.cache(lambda: q.new_empty(q.shape))
 

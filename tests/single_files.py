@@ -1,4 +1,4 @@
-"""Models as people download them in one file: under their authors' names, in ComfyUI's fp8 forms, or as GGUF."""
+"""Models as people download them in one file: under their authors' names, in ComfyUI's formats, or as GGUF."""
 
 import json
 
@@ -29,6 +29,42 @@ def write_safetensors(state, path, prefix="", fp8=None, scale=None, rename=wan_n
             elif scale:
                 note = json_tensor({"format": "float8_e4m3fn", "full_precision_matrix_mult": True})
                 tensors |= {layer + scale: factor.reshape(1), f"{layer}comfy_quant": note}
+    save_file(tensors, path)
+    return meant
+
+
+QUANTIZERS = {  # comfy-kitchen's layout and its arguments, and ComfyUI's note
+    "int8": (
+        "TensorWiseINT8Layout",
+        {"per_channel": True, "convrot": True, "convrot_groupsize": 16},
+        "int8_tensorwise",
+    ),
+    "plain int8": ("TensorWiseINT8Layout", {}, "int8_tensorwise"),
+    "fp8": ("TensorCoreFP8Layout", {}, "float8_e4m3fn"),
+    "MXFP8": ("TensorCoreMXFP8Layout", {}, "mxfp8"),
+    "NVFP4": ("TensorCoreNVFP4Layout", {}, "nvfp4"),
+}
+
+
+def quantize(weight, kind, layer="a", **entries):
+    """A layer's tensors as ComfyUI saves them, and the weight that comfy-kitchen reads from them."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    layout, options, format = QUANTIZERS[kind]
+    packed = QuantizedTensor.from_float(weight.float(), layout, **options)
+    note = {"format": format, **{name: value for name, value in options.items() if "convrot" in name}, **entries}
+    tensors = packed.state_dict(f"{layer}.weight") | {f"{layer}.input_scale": torch.ones(())}
+    tensors = {name: t.view(torch.uint8) if t.dtype == torch.float8_e8m0fnu else t for name, t in tensors.items()}
+    return tensors | {f"{layer}.comfy_quant": json_tensor(note)}, packed.dequantize()
+
+
+def write_quantized(state, path, kind, rename=wan_name, **entries):
+    """Quantises every matrix that the format can hold. Returns the weights that the file stands for."""
+    tensors, meant = {rename(name): weight.clone() for name, weight in state.items()}, dict(state)
+    for name, weight in state.items():
+        if weight.dim() == 2 and name.endswith(".weight") and (kind != "int8" or weight.shape[1] % 16 == 0):
+            own, meant[name] = quantize(weight, kind, rename(name).removesuffix(".weight"), **entries)
+            tensors |= own
     save_file(tensors, path)
     return meant
 

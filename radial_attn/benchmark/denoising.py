@@ -1,5 +1,6 @@
 """A whole denoising run's time, computed from one warm-up and one sparse forward of the full-size transformer."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,8 @@ from torch import nn
 
 from radial_attn.adapters import apply
 from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_block
-from radial_attn.adapters.fp8 import check_fp8, quantize_linears
+from radial_attn.adapters.linears.api import quantize_linears
+from radial_attn.adapters.linears.products import why_not_fast
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.stopwatch import time_call
 from radial_attn.benchmark.tolerance.ceilings import with_usual_ceilings
@@ -27,10 +29,10 @@ class Variant(NamedTuple):
     backend: str | None
     compiled: bool
     quality: str | None = None
-    fp8: bool = False
+    linears: str | None = None
 
 
-# Stock eager diffusers is the baseline, and always runs. fp8 comes last, because it changes the weights.
+# Stock eager diffusers is the baseline, and always runs. 8-bit linears come last, because they change the weights.
 VARIANTS = {
     "stock": Variant(None, False),
     "stock-compiled": Variant(None, True),
@@ -38,7 +40,10 @@ VARIANTS = {
     "exact-compiled": Variant("auto", True),
     "int8-compiled": Variant("int8", True),
     **{level: Variant("auto", True, level) for level in ("best", "balanced", "fast")},
-    "fast-fp8": Variant("auto", True, "fast", fp8=True),
+    "balanced-int8-linears-eager": Variant("auto", False, "balanced", "int8"),
+    "balanced-int8-linears": Variant("auto", True, "balanced", "int8"),
+    "balanced-fp8": Variant("auto", True, "balanced", "fp8"),
+    "fast-fp8": Variant("auto", True, "fast", "fp8"),
 }
 
 
@@ -81,15 +86,19 @@ def measure_model(
     forwards, steps = forwards_per_step(preset), preset.steps
 
     runs: list[RunTime] = []
-    skipped = {}
+    skipped, linears = {}, None
     problem = Problem(device, dtype, model.config.attention_head_dim)
     for name in (name for name in VARIANTS if name == "stock" or name in variants):
         if reason := _why_not(variant := VARIANTS[name], problem):
             skipped[name] = reason
             continue
         progress(name)
-        if variant.fp8:
-            quantize_linears(model)
+        if variant.linears and variant.linears != linears:
+            if linears:
+                del model  # two of them would not fit
+                gc.collect()
+                model = random_transformer(preset, device, dtype)
+            quantize_linears(model, linears := variant.linears)
         settings = _settings(preset, variant.quality)
         warmup = len(settings.warmup_steps(steps)) if variant.backend else steps
         first, sparse, peak, ran_on = _time_variant(model, inputs, preset, variant, device)
@@ -171,11 +180,9 @@ def _first_blocks(model: nn.Module, lists: Sequence[str]) -> Iterator[None]:
 def _why_not(variant: Variant, problem: Problem) -> str | None:
     try:
         choose_backend(variant.backend or "auto", problem)
-        if variant.fp8:
-            check_fp8(problem.device)
     except (BackendError, InputError) as error:
         return str(error)
-    return None
+    return why_not_fast(variant.linears, problem.device, problem.dtype) if variant.linears else None
 
 
 def random_transformer(preset: Preset, device: torch.device, dtype: torch.dtype) -> Any:

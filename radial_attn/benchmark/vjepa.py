@@ -80,12 +80,13 @@ class Encoder:
         return q, k, v
 
     @torch.no_grad()
-    def run(self, clip: Tensor, attend: Attend) -> None:
-        """Encode a clip from `read_clip`, with `attend` as every layer's attention."""
+    def run(self, clip: Tensor, attend: Attend) -> Tensor:
+        """Encode a clip from `read_clip`, with `attend` as every layer's attention. Returns the features."""
         for layer in self.module.layer:
             layer.attention.attend = attend
         pixels = clip.to(self.device) / 255
-        self.module(((pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_DEVIATION)).permute(0, 3, 1, 2)[None])
+        pixels = (pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_DEVIATION)
+        return self.module(pixels.permute(0, 3, 1, 2)[None]).last_hidden_state
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:

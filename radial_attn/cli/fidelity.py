@@ -42,6 +42,9 @@ _FLAGS: dict[str, Flags] = {
         "seeds": flag(int | None, f"How many times each synthetic head is drawn. Default: {_SEEDS}."),
         "backend": flag(str | None, "The kernel, such as hopper, triton or int8. Default: auto.", metavar="NAME"),
     },
+    "Testing linear layers": {
+        "linears": flag(bool, "Measure how far int8 and fp8 linear layers move the encoder's output.", "--linears"),
+    },
     "Output": {
         "only": flag(list[str] | None, "Measure only this method, and dense attention. Repeatable."),
         "output": picture_flag("fidelity.png"),
@@ -61,6 +64,7 @@ def fidelity(
     synthetic: bool,
     seeds: int | None,
     backend: str | None,
+    linears: bool,
     only: list[str] | None,
     output: Path | None,
     json_file: Path | None,
@@ -76,6 +80,8 @@ def fidelity(
     from radial_attn.benchmark.vjepa import sample_clips
 
     tolerances = [positive_number("--tolerance", check_tolerance(one)) for one in dict.fromkeys(tolerance or ())]
+    if linears and (tolerances or synthetic or only or output):
+        raise InputError("--linears prints a table of its own; leave out --tolerance, --synthetic, --only and --output")
     if (tolerances or synthetic) and (only or output):
         raise InputError("--only and --output belong to the table of methods; for a tolerance on int8, give --backend")
     if backend and not (tolerances or synthetic):
@@ -102,6 +108,8 @@ def fidelity(
 
     if synthetic:
         save("hard heads", show_hard_heads(size, tolerances, seeds, backend, device, system["device"]))
+    elif linears:
+        save("linears", _show_linears(videos, encoder, size, device, system["device"]))
     elif tolerances:
         save("tolerance", show_tolerances(videos, encoder, size, tolerances, backend, device, system["device"]))
     else:
@@ -134,6 +142,18 @@ def _show_methods(
     save(asdict(result))
     points = {name: [(s.ms, s.error, s.setting) for s in result.scores if s.method == name] for name in methods}
     save_picture(draw_error_against_time(points, result.scores[0].ms, title), plot)
+
+
+def _show_linears(
+    videos: list[Path], encoder: str, size: tuple[int, int, int], device: "torch.device", machine: str
+) -> dict[str, Any]:
+    from radial_attn.benchmark.linears import measure_linears
+
+    result = measure_linears(videos, encoder, size, device, say)
+    title = f"The error of the last layer's output, at {result.grid.tokens:,} tokens on {machine}\n{ENCODER_NOTICE}"
+    rows = [(name, *(f"{error:.3f}" for error in errors)) for name, errors in result.errors.items()]
+    typer.echo(table(title, [("", *map(typer.format_filename, (path.name for path in videos))), *rows], result.skipped))
+    return asdict(result)
 
 
 def _table(title: str, result: "FidelityResult") -> str:

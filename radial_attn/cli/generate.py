@@ -74,7 +74,13 @@ FLAGS: dict[str, Flags] = {
     },
     "Attention": ATTENTION,
     "Speed outside attention": {
+        "int8_linears": flag(
+            bool, "Run linear layers in rotated int8, on sm80 or later. It changes the video.", "--int8-linears"
+        ),
         "fp8_linears": flag(bool, "Run linear layers in fp8, on sm89 or later. It changes the video.", "--fp8-linears"),
+        "dequantize": flag(
+            bool, "Multiply a quantised --transformer in --dtype, which is slower and rounds less.", "--dequantize"
+        ),
         "step_cache": flag(
             float | None,
             "First-block caching: skip the later blocks when the first block's output changes by less than this "

@@ -12,6 +12,7 @@ from typing import Any
 from radial_attn.errors import InputError, positive_number, resolve_size, true_or_false, whole_number
 from radial_attn.io.prompts import Prompt
 
+_LINEARS = ("int8_linears", "fp8_linears", "dequantize")
 _MAX_STEPS = 1000  # the timesteps that these models were trained on
 # The options that give a file in place of the component of the same name.
 COMPONENT_FILES = ("transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder", "vae")
@@ -88,7 +89,9 @@ class Options:
     offload: Offload = Offload.none
     tile_vae: bool | None = None
     vae_dtype: Dtype | None = None
+    int8_linears: bool = False
     fp8_linears: bool = False
+    dequantize: bool = False
     step_cache: float | None = None
     ring_degree: int = 1
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -107,6 +110,8 @@ class Options:
         check_numbers(self, positive_number, "step_cache")
         check_numbers(self, partial(whole_number, minimum=0), "seed")
         check_limits(self, seed=2**63 - 1, steps=_MAX_STEPS, strength=1, step_cache=1, fps=1000)
+        if len(given := [flag_name(name) for name in _LINEARS if getattr(self, name)]) > 1:
+            raise InputError(f"{given[0]} and {given[1]} each choose how linear layers multiply; give one of them")
         if fault := Prompt(self.negative_prompt or "").fault:
             raise InputError(f"cannot use --negative-prompt: {fault}")
         if self.save_calibration is None:
@@ -134,7 +139,7 @@ def converted(name: str, value: Any) -> Any:
         return Path(of_type(name, value, str | os.PathLike, "a path"))
     if name in COMPONENT_FILES:
         return os.fspath(of_type(name, value, str | os.PathLike, "a path"))
-    if name in ("tile_vae", "choices", "fp8_linears", "gradient_checkpointing", "deterministic"):
+    if name in ("tile_vae", "choices", *_LINEARS, "gradient_checkpointing", "deterministic"):
         return true_or_false(name, value)
     if name == "query":
         if not isinstance(value, list | tuple) or len(value) != 3:

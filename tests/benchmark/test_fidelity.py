@@ -55,6 +55,14 @@ def test_the_table_the_json_and_the_plot(cli, encoder):
     assert report["size"] == [64, 128, 8] and Path("fidelity.png").read_text() == "precious"
 
 
+def test_linear_layers_are_scored_by_the_encoders_output(cli, encoder):
+    result = cli("fidelity --linears --size 64x64x4 --json f.json --video", CLIP, "--encoder", encoder)
+    assert result.status == 0, result.err
+    (int8,), (fp8,), (attention,) = json.loads(Path("f.json").read_bytes())["errors"].values()
+    assert 0 < int8 < fp8 < 0.5 and all(f"{error:.3f}" in result.out for error in (int8, fp8, attention))
+    cli("fidelity --linears --synthetic").assert_refused("a table of its own")
+
+
 def test_a_tolerance_is_scored_on_every_layer(cli, encoder):
     flags = "--size 64x64x8 --tolerance 0.02 --tolerance 0.05 --json f.json"
     result = cli("fidelity --video", CLIP, "--encoder", encoder, flags)

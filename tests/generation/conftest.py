@@ -10,7 +10,7 @@ import pytest
 
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.generation.options import Offload
-from radial_attn.generation.request import job, savings
+from radial_attn.generation.request import job
 from tests.cli.conftest import captioned_clips, cli, finetune, generate, media, offline, saved  # noqa: F401
 from tests.published import PUBLISHED, cache_stand_in
 
@@ -57,10 +57,3 @@ def offload_anywhere(monkeypatch):
             else [accelerate.cpu_offload(model, device) for model in transformers_of(pipe)]
         ),
     )
-
-
-@pytest.fixture
-def fp8_anywhere(monkeypatch):
-    """torch multiplies fp8 matrices on a CPU too, and only the checks for a GPU stand in the way."""
-    monkeypatch.setattr(pytest.importorskip("torchao.quantization.quant_api"), "_check_hardware_support", lambda _: 0)
-    monkeypatch.setattr(savings, "check_fp8", lambda _: None)

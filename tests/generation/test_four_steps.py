@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from radial_attn.adapters.fp8 import block_linears
+from radial_attn.adapters.linears.api import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import wan_name

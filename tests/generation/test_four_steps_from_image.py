@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from radial_attn.adapters.fp8 import block_linears
+from radial_attn.adapters.linears.api import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import as_authors, wan_name
@@ -70,7 +70,7 @@ def test_the_files_give_the_folders_clip(runs, media, offload_anywhere):
     assert distance(result, want) < distance(run("--lora-2-scale 0"), want) / 20
     (pipe,) = result.pipes
     assert (pipe.scheduler.timesteps >= 1000 * pipe.config.boundary_ratio).tolist() == [True, True, False, False]
-    assert pipe.transformer_2.blocks[0].attn1.to_q.base_layer.weight.qdata.dtype == torch.float8_e4m3fn
+    assert pipe.transformer_2.blocks[0].attn1.to_q.base_layer.format == "fp8"
 
 
 def test_the_recipe_reads_comfyuis_own_folder(tmp_path, monkeypatch):

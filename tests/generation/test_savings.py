@@ -1,4 +1,4 @@
-"""A scheduler by name, fp8 linears, the step cache and the VAE's precision, and the account of the seconds."""
+"""A scheduler by name, 8-bit linears, the step cache and the VAE's precision, and the account of the seconds."""
 
 import json
 import re
@@ -56,14 +56,15 @@ def test_the_step_cache_skips_blocks_only_below_its_threshold(generate, model):
 
 
 @pytest.mark.slow
-def test_all_of_them_with_a_lora_offloading_and_sparse_attention(generate, device, fp8_anywhere):
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_all_of_them_with_a_lora_offloading_and_sparse_attention(generate, device, format):
     write_lora("a.safetensors")
     flags = SPARSE, "--steps 4 --scheduler euler --dtype bfloat16 --lora a.safetensors --device", device
-    savings = "--fp8-linears --step-cache 1 --vae-dtype bfloat16"
+    savings = f"--{format}-linears --step-cache 1 --vae-dtype bfloat16"
     want = generate(*flags, savings)
     (pipe,) = want.pipes
     layer = pipe.transformer.blocks[0].attn1.to_v
-    assert layer.base_layer.weight.qdata.dtype == torch.float8_e4m3fn and pipe.vae.dtype == torch.bfloat16
+    assert layer.base_layer.format == format and layer.base_layer.quantizes_inputs and pipe.vae.dtype == torch.bfloat16
     assert type(layer.lora_A["adapter0"].weight) is torch.nn.Parameter and "calls ran sparse" in want.out
     for offload in ("model", "group", "sequential"):
         assert distance(generate(*flags, savings, "--offload", offload), want) < 0.01
@@ -86,13 +87,14 @@ def test_a_bfloat16_vae_gives_nearly_the_same_video(generate, media, model, flag
     assert 0 < near < far / 2
 
 
-def test_each_of_them_is_in_a_batchs_names_and_records(generate, fp8_anywhere):
+def test_each_of_them_is_in_a_batchs_names_and_records(generate):
     Path("prompts.txt").write_text("cat")
     for flags in (
         "",
         "--scheduler euler",
         "--scheduler lcm",
         "--fp8-linears",
+        "--int8-linears",
         "--step-cache 0.1",
         "--vae-dtype bfloat16",
     ):
@@ -108,7 +110,7 @@ def test_each_of_them_is_in_a_batchs_names_and_records(generate, fp8_anywhere):
         ("mochi", "--frames 7 --scheduler euler", "runs only with its own scheduler"),
         ("hunyuan", "--scheduler dpmpp", "sets its own sigmas"),
         ("wan", "--fp8-linears", "give --dtype bfloat16"),
-        ("wan", "--fp8-linears --dtype bfloat16", "need an NVIDIA GPU of sm89"),
+        ("wan", "--fp8-linears --int8-linears", "--int8-linears and --fp8-linears each choose how"),
         ("wan", "--step-cache 0", "--step-cache must be a finite number above 0"),
         ("wan", "--step-cache 5", "--step-cache must be at most 1"),
         ("wan", "--step-cache 0.1 --video clip.mp4", "does not call cache_context"),

@@ -50,7 +50,7 @@ def test_a_file_runs_as_the_weights_that_it_stands_for_and_stays_small(saved, tm
     tolerance = 2e-3 if "gguf" in name.lower() else 1e-5  # diffusers unpacks GGUF's blocks in float16
     torch.testing.assert_close(model(*inputs).sample, oracle(*inputs).sample, atol=tolerance, rtol=0)
     weight = model.blocks[1].ffn.net[2].weight
-    assert getattr(weight, "qdata", weight).element_size() == (4 if name.startswith("p") else 1)
+    assert weight.element_size() == (4 if name.startswith("p") else 1)
 
 
 @pytest.mark.parametrize("name", ["wan", "wan_vace", "hunyuan", "hunyuan15", "mochi", "cogvideox", "ltx"])
@@ -124,12 +124,12 @@ def test_compiled_and_offloaded_on_a_gpu(generate, flags, offload):
     assert distance(generate(*line, "--compile --offload", offload), eager) < distance(without_lora, eager) / 2
 
 
-def test_fp8_linears_keep_an_fp8_files_weights(generate, device, fp8_anywhere):
+def test_fp8_linears_keep_an_fp8_files_weights(generate, device):
     KINDS["scaled.safetensors"](weights(), "a.safetensors")
     result = generate("--transformer a.safetensors --fp8-linears --dtype bfloat16 --device", device)
-    weight, stored = result.pipes[0].transformer.blocks[0].attn1.to_q.weight, load_file("a.safetensors")
+    layer, stored = result.pipes[0].transformer.blocks[0].attn1.to_q, load_file("a.safetensors")
     want = stored["blocks.0.self_attn.q.weight"].float() * stored["blocks.0.self_attn.q.scale_weight"]
-    assert torch.equal(weight.dequantize(torch.float32).cpu(), want) and weight.act_quant_kwargs is not None
+    assert torch.equal(layer.packed.unpacked(torch.float32).cpu(), want) and layer.quantizes_inputs
 
 
 def test_a_file_on_the_hub_by_its_name_or_its_page(generate, tmp_path, monkeypatch):

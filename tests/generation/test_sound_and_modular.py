@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import radial_attn
-from radial_attn.adapters.fp8 import block_linears
+from radial_attn.adapters.linears.api import block_linears
 from radial_attn.backends.machine import why_no_import
 from radial_attn.families import PRESETS
 from radial_attn.generation.loading.checkpoint import read_checkpoint

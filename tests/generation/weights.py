@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from radial_attn.adapters.linears.layer import QuantizedLinear
 from tests.single_files import write_safetensors
 
 SCALED = partial(write_safetensors, fp8=torch.float8_e4m3fn, scale="scale_weight", rename=str)
@@ -15,6 +16,9 @@ def stored_once(model):
 
 
 def assert_weights(model, want, atol=0.0):
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, QuantizedLinear):
+            model.set_submodule(name, layer.unpacked(model.dtype))
     torch.testing.assert_close(stored_once(model), want, atol=atol, rtol=0)
     if "shared.weight" in want:
         assert torch.equal(model.encoder.embed_tokens.weight, model.shared.weight)

@@ -1,9 +1,10 @@
-"""Linear layers whose weights stay in fp8 or in GGUF's blocks, and are unpacked for each forward."""
+"""Linear layers whose weights stay as a file has them: in one of ComfyUI's formats, or in GGUF's blocks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from radial_attn.adapters.linears.layer import QuantizedLinear
 from radial_attn.generation.loading.weights.weight import Weight
 
 
@@ -27,14 +28,9 @@ class GGUFLinear(nn.Linear):
         return F.linear(inputs, weight.reshape(self.out_features, self.in_features).to(inputs.dtype), self.bias)
 
 
-def packed_linear(layer: nn.Linear, weight: Weight, dtype: torch.dtype) -> nn.Linear:
-    """The quantised replacement for a layer on the meta device. The caller loads its bias."""
+def packed_linear(layer: nn.Linear, weight: Weight) -> nn.Linear:
+    """The quantised replacement for a layer, with that layer's bias."""
     weight = weight.gathered()
-    if weight.packing == "GGUF":
+    if weight.packed is None:
         return GGUFLinear(layer, weight)
-    from torchao.quantization import Float8Tensor
-
-    scale = torch.ones(layer.out_features, 1) if weight.scale is None else weight.scale.contiguous()
-    packed = Float8Tensor(weight.stored, scale, block_size=[1, layer.in_features], dtype=dtype)
-    layer.weight = nn.Parameter(packed, requires_grad=False)
-    return layer
+    return QuantizedLinear(weight.packed, layer.bias, weight.is_full_precision)

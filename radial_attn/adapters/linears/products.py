@@ -1,0 +1,139 @@
+"""Multiplying in a weight's own format: the inputs are quantised to it too, with scales from each call's values."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from radial_attn.adapters.linears.formats import BLOCK_SIZES, KITCHEN_FORMATS, Packed, to_fp8, why_no_library
+from radial_attn.backends.machine import arch_of, working_on
+from radial_attn.errors import one_line
+
+_OLDEST_GPU = {
+    "int8": (80, "RTX 30 series, A100"),
+    "fp8": (89, "RTX 40 series, L40, H100"),
+    **dict.fromkeys(BLOCK_SIZES, (100, "RTX 50 series, B200")),
+}
+_KITCHEN_CUDA = 13
+_MOST_ELEMENTS = 2**31 - 1  # a long video's activations have more, which a kernel with 32-bit offsets cannot address
+_NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
+_TRIAL_WIDTH, _TRIAL_ERROR = 256, 0.25  # rounding the inputs to NVFP4, the coarsest format, gives an error of 0.1
+
+
+def has_product(format: str, rows: int, columns: int) -> bool:
+    """Whether the matrix units take a weight of this format and shape."""
+    return format in _OLDEST_GPU and rows % 16 == 0 and columns % (32 if format in BLOCK_SIZES else 16) == 0
+
+
+def product(inputs: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """`inputs @ weight.T + bias`, for a matrix of inputs."""
+    if weight.column_scale is not None:
+        inputs = inputs * weight.column_scale.to(inputs.dtype)
+    if weight.format in KITCHEN_FORMATS:
+        return _through_kitchen(
+            inputs, weight.format, weight.values, weight.scale, weight.block_scales, weight.group, bias
+        )
+    # This stays in plain torch, so that torch.compile fuses the quantisation into the operation before it.
+    values, scale = to_fp8(inputs.contiguous(), by_row=weight.scale.dim() > 0)
+    columns = weight.values.view(torch.float8_e4m3fn).t()
+    return torch._scaled_mm(values, columns, scale, weight.scale.t(), bias, out_dtype=inputs.dtype, use_fast_accum=True)
+
+
+@functools.cache
+def why_not_fast(format: str, device: torch.device, dtype: torch.dtype, by_row: bool = True) -> str | None:
+    """Why this device has no fast product in this format, or None. `by_row` is whether each row has its own scale."""
+    (oldest, cards), arch = _OLDEST_GPU[format], arch_of(device)
+    if arch < oldest:
+        found = f"sm{arch}" if arch else repr(device.type)
+        return f"{format} linears need an NVIDIA GPU of sm{oldest} ({cards}) or later, not {found}"
+    if format in KITCHEN_FORMATS and (fault := why_no_library(format) or _why_no_cuda_kernels()):
+        return fault
+    return why_trial_fails(format, device, dtype, by_row)
+
+
+def why_trial_fails(format: str, device: torch.device, dtype: torch.dtype, by_row: bool) -> str | None:
+    """Compare a small product with that of the unpacked weight, so that a failure shows before any real work."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight = torch.randn(2, _TRIAL_WIDTH, _TRIAL_WIDTH, generator=generator, device="cpu")
+    try:
+        with working_on(device):
+            inputs, packed = inputs.to(device, dtype), _trial_weight(weight.to(device), format, by_row)
+            want = F.linear(inputs, packed.unpacked(dtype), inputs[0]).float()
+            error = float((product(inputs, packed, inputs[0]) - want).norm() / want.norm())
+    except torch.OutOfMemoryError:
+        raise  # this is not the format's fault, so it must not be cached
+    except Exception as failure:
+        return f"{format} linears do not run here in {dtype} ({one_line(failure)})"
+    return None if error < _TRIAL_ERROR else f"{format} linears give wrong results here, with an error of {error:.2f}"
+
+
+def _trial_weight(weight: Tensor, format: str, by_row: bool) -> Packed:
+    if format in BLOCK_SIZES:
+        return _in_blocks(weight.bfloat16(), format)
+    return Packed(format, *to_fp8(weight, by_row)) if format == "fp8" else Packed.of(weight, format)
+
+
+def _why_no_cuda_kernels() -> str | None:
+    """Without them, comfy-kitchen silently takes Triton or plain torch, which can be slower than 16 bits."""
+    import comfy_kitchen
+
+    if int(str(torch.version.cuda).split(".")[0]) < _KITCHEN_CUDA:
+        return f"comfy-kitchen's kernels need a torch built for CUDA {_KITCHEN_CUDA} or later, not {torch.version.cuda}"
+    cuda = comfy_kitchen.list_backends()["cuda"]
+    if cuda["disabled"] or "int8_linear" not in cuda["capabilities"]:  # its products all come with cuBLASLt
+        cause = "they are disabled" if cuda["disabled"] else cuda["unavailable_reason"] or "cuBLASLt is not found"
+        return f"comfy-kitchen's CUDA kernels are not loaded ({cause})"
+    return None
+
+
+@torch.library.custom_op("radial_attn::quantized_linear", mutates_args=())
+def _through_kitchen(
+    inputs: Tensor,
+    format: str,
+    values: Tensor,
+    scale: Tensor,
+    block_scales: Tensor | None,
+    group: int,
+    bias: Tensor | None,
+) -> Tensor:
+    weight = Packed(format, values, scale, block_scales, group=group)
+    with working_on(inputs.device):  # comfy-kitchen launches on the current GPU
+        pieces = inputs.contiguous().split(_MOST_ELEMENTS // max(weight.shape))
+        outputs = [_kitchen_product(piece, weight, bias) for piece in pieces]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+@_through_kitchen.register_fake
+def _(inputs: Tensor, format: str, values: Tensor, *others: object) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], values.shape[0])
+
+
+def _kitchen_product(inputs: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    import comfy_kitchen
+
+    dtype = inputs.dtype
+    if weight.block_scales is None:
+        rotation = {"convrot": True, "convrot_groupsize": weight.group} if weight.group else {}
+        return comfy_kitchen.int8_linear(inputs, weight.values.view(torch.int8), weight.scale, bias, dtype, **rotation)
+    own = _in_blocks(inputs, weight.format)
+    assert own.block_scales is not None
+    values, blocks = weight.values.view(own.values.dtype), weight.block_scales.view(own.block_scales.dtype)
+    if weight.format == "MXFP8":
+        padded = comfy_kitchen.scaled_mm_mxfp8(own.values, values, own.block_scales, blocks, bias, dtype)
+    else:
+        scales = own.scale, weight.scale, own.block_scales, blocks
+        padded = comfy_kitchen.scaled_mm_nvfp4(own.values, values, *scales, bias, dtype)
+    return padded[: len(inputs)]
+
+
+def _in_blocks(matrix: Tensor, format: str) -> Packed:
+    import comfy_kitchen
+
+    padding = len(matrix) % BLOCK_SIZES[format] != 0
+    if format == "MXFP8":
+        values, blocks = comfy_kitchen.quantize_mxfp8(matrix, pad_32x=padding)
+        return Packed(format, values, matrix.new_ones((), dtype=torch.float32), blocks)
+    scale = torch.linalg.vector_norm(matrix, torch.inf).float().clamp(min=1e-12) / _NVFP4_RANGE
+    values, blocks = comfy_kitchen.quantize_nvfp4(matrix, scale, pad_16x=padding)
+    return Packed(format, values, scale, blocks)

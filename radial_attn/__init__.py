@@ -8,6 +8,7 @@ from radial_attn.errors import BackendError, InputError, RadialError
 
 if TYPE_CHECKING:
     from radial_attn.adapters import apply, parallelize
+    from radial_attn.adapters.linears.api import quantize_linears
     from radial_attn.families import Family
     from radial_attn.generation import compare, generate
     from radial_attn.grid import TokenGrid
@@ -37,12 +38,14 @@ __all__ = [
     "generate",
     "packed_attention",
     "parallelize",
+    "quantize_linears",
     "radial_layout",
     "sparse_attention",
 ]
 
 _HOMES = {
     "adapters": ("apply", "parallelize"),
+    "adapters.linears.api": ("quantize_linears",),
     "families": ("Family",),
     "generation": ("compare", "generate"),
     "grid": ("TokenGrid",),

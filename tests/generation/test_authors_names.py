@@ -73,7 +73,7 @@ def loaded(model, path):
 
 
 def unpacked(model):
-    state = model.state_dict()
+    state = {name: tensor for name, tensor in model.state_dict().items() if not name.endswith("scale_bits")}
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):
             state[f"{name}.weight"] = (layer(torch.eye(layer.in_features)) - layer(torch.zeros(1, layer.in_features))).T

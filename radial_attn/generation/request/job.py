@@ -172,7 +172,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     if options.step_cache is not None:
         check_step_cache(checkpoint, task, ranks)
     savings = Savings.of(options, given_files(options, checkpoint))  # late, as it may download
-    savings.check(placement, settings.compile)
+    savings.check(placement)
     _check_loras(loras, checkpoint, savings)
     return Job(
         checkpoint,
@@ -232,10 +232,10 @@ def _check_loras(loras: list[Lora], checkpoint: Checkpoint, savings: Savings) ->
     for lora in loras:
         others = {name: empty_model(checkpoint, name) for name in lora.other_components if checkpoint.class_of(name)}
         lora.check(model, packed.get(lora.expert), others)
-        if lora.is_dora and (savings.fp8_linears or packed.get(lora.expert)):
+        if lora.is_dora and (savings.linears or packed.get(lora.expert)):
             raise InputError(
                 f"the LoRA {str(lora.file)!r} is a DoRA, which takes the norms of unquantised weights; "
-                "use it with a 16-bit transformer, and without --fp8-linears"
+                "use it with a 16-bit transformer, and without --int8-linears or --fp8-linears"
             )
     if checkpoint.has_two_experts and {lora.expert for lora in loras} == {"transformer"}:
         warnings.warn("--lora goes on the first of this model's two experts; the second takes --lora-2", stacklevel=2)

@@ -35,7 +35,7 @@ class Savings:
         """The format that the transformer's linear layers are to be given."""
         return "int8" if self.int8_linears else "fp8" if self.fp8_linears else None
 
-    def check(self, placement: Placement, compile: bool) -> None:
+    def check(self, placement: Placement) -> None:
         """Refuse what would fail once the weights are loaded."""
         if not self.linears:
             return

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from radial_attn.generation.loading.lora.changes import Change, Changes
 from radial_attn.generation.loading.lora.file import LoraFile
+from radial_attn.generation.loading.weights.filling import writable_weight
 from radial_attn.generation.loading.weights.finder import WeightFinder
 from radial_attn.generation.loading.weights.fit import known_cause
 from radial_attn.generation.loading.weights.weight import FileFault, naming_file
@@ -79,7 +80,7 @@ class Lora:
         changes = self._changes(finders).found
         for change in changes:
             for name, difference in change.differences().items():
-                weight = finders[change.component].weights[name]
+                weight = writable_weight(finders[change.component], name)
                 weight.data = (weight.float() + self.scale * difference.reshape(weight.shape)).to(weight.dtype)
         if adapters := [change for change in changes if change.is_adapter]:
             _add_adapter(finders[self.expert], adapters, adapter_name)
@@ -145,7 +146,7 @@ def _add_adapter(finder: WeightFinder, changes: list[Change], adapter_name: str)
     ranks, alphas = {}, {}
     for change in changes:
         layer, dtype = change.weight.removesuffix(".weight"), finder.weights[change.weight].dtype
-        dtype = dtype if dtype.is_floating_point else finder.model.dtype  # GGUF's blocks are bytes
+        dtype = dtype if dtype.is_floating_point else finder.model.dtype  # a quantised layer holds bytes
         for part in _PEFT_NAMES.keys() & change.parts.keys():
             state[f"{layer}.{_PEFT_NAMES[part]}"] = change.parts[part].to(dtype, copy=True)
         pattern = f"^{re.escape(layer)}"
@@ -160,5 +161,4 @@ def _add_adapter(finder: WeightFinder, changes: list[Change], adapter_name: str)
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-        warnings.filterwarnings("ignore", message="TorchaoLoraLinear was instantiated")  # it is never merged
         finder.model.load_lora_adapter(state, None, adapter_name=adapter_name, metadata=config, low_cpu_mem_usage=True)

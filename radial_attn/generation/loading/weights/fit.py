@@ -68,6 +68,7 @@ class Fit:
         self.is_translated |= not (weight.is_plain and self.finder.is_own_name(key))
         first = self.finder.shapes[next(iter(targets))]
         shape = (sum(map(len, targets.values())), *first[1:])
+        weight = weight.without_padding(shape)
         # GGUF may drop an axis of one, and a convolution of size one may stand for a linear layer.
         if [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
             self.clashes.append(f"its {key} is {list(weight.shape)}, where the model's is {list(shape)}")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.backends.machine import why_no_import
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.empty_models import empty_model
 from radial_attn.generation.loading.weights.bundles import Selection, check_settings
@@ -32,7 +31,7 @@ class ModelFile:
         paths: The file. LLaVA's image encoder may come in a second one.
         others: The other components that the file holds.
         connectors: The part of LTX-2's text connectors that its transformer's file holds.
-        packed: The weights that stay quantised in memory, each with `"fp8"` or `"GGUF"`.
+        packed: The weights that stay quantised in memory, each with its format, such as `"fp8"`.
     """
 
     component: str
@@ -62,9 +61,7 @@ class ModelFile:
             if is_transformer and "config" in stored.metadata:
                 check_settings(stored.metadata, "transformer", model.config)
                 check_settings(stored.metadata, "vae", empty_model(checkpoint, "vae").config)
-            packed = packed_weights(fit) if is_transformer else {}
-            if "fp8" in packed.values() and (fault := why_no_import("torchao", "pip install torchao")):
-                raise FileFault(f"fp8 weights need torchao: {fault}")
+            packed = packed_weights(fit) if is_transformer or component.startswith("text_encoder") else {}
         return cls(component, paths, fit, selection.others, connectors, packed)
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from radial_attn.generation.run.stopwatch import Seconds
 from radial_attn.generation.run.truncation import saying_what_is_cut
 from radial_attn.io.files import check_no_overlap, check_writable, make_folder, output_path
 from radial_attn.io.prompts import Prompt, read_prompts
-from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, check_video_output, write_video
+from radial_attn.io.video_writer import ENCODER_FLAGS, Sound, VideoStream, check_video_output, write_video
 from radial_attn.runtime.report.report import Report
 
 logger = logging.getLogger(__name__)
@@ -226,11 +226,12 @@ class _Loaded:
 
     def make(self, prompt: str, seed: int, path: Path, started: float) -> GeneratedVideo | None:
         job, loading = self.job, time.perf_counter() - started
-        result = render(self.pipe, job, prompt, seed, decode=self.ranks.leads)
-        if result.frames is None:
-            return None
-        rendered = time.perf_counter()
-        write_video(result.frames, path, job.fps, result.sound)
+        with closing(VideoStream(path, job.fps)) as stream:
+            result = render(self.pipe, job, prompt, seed, decode=self.ranks.leads, on_frames=stream.add)
+            if result.frames is None:
+                return None
+            rendered = time.perf_counter()
+            write_video(result.frames, path, job.fps, result.sound, stream if result.streamed else None)
         seconds = replace(result.seconds, loading=loading, writing=time.perf_counter() - rendered)
         report = replace(self.handle.report(), model=job.checkpoint.preset.name)
         report = replace(report, settings=replace(report.settings, pattern=job.settings.pattern))  # not a `PixelWatch`

@@ -9,10 +9,12 @@ import tempfile
 import threading
 import warnings
 import wave
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import imageio_ffmpeg
 import numpy as np
@@ -70,7 +72,8 @@ def check_video_output(path: Path, fps: float, has_sound: bool = False) -> None:
     silence = Sound(np.zeros((4800, 2)), 48_000) if has_sound else None
     with tempfile.TemporaryDirectory() as folder:
         try:
-            _encode(np.zeros((3, 16, 16, 3), np.uint8), Path(folder, f"trial{path.suffix}"), fps, silence)
+            with _ffmpeg(Path(folder, f"trial{path.suffix}"), 16, 16, fps, silence) as feed:
+                feed(np.zeros((3, 16, 16, 3), np.uint8))
         except (OSError, RuntimeError) as error:
             raise InputError(
                 f"ffmpeg cannot write {path.suffix} files at {fps:g} frames a second ({one_line(error)}); "
@@ -78,11 +81,55 @@ def check_video_output(path: Path, fps: float, has_sound: bool = False) -> None:
             ) from error
 
 
-def write_video(frames: np.ndarray, path: Path, fps: float, sound: Sound | None = None) -> None:
-    """Encode uint8 `[frames, height, width, 3]`. If that fails or is interrupted, the frames go to a `.npy` file."""
+class VideoStream:
+    """Encodes frames in the background as they are added. `path` is replaced by `finish`, and left alone by `close`."""
+
+    def __init__(self, path: Path, fps: float, sound: Sound | None = None) -> None:
+        self.count = 0  # of the frames added
+        self._failure: Exception | None = None
+        self._writer = _writer(path, fps, sound)
+        next(self._writer)
+
+    def add(self, frames: np.ndarray) -> None:
+        """Queue uint8 `[frames, height, width, 3]`. An error waits for `finish`, so that all frames can be saved."""
+        self.count += len(frames)
+        try:
+            self._writer.send(frames)
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def finish(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        with suppress(StopIteration):
+            self._writer.send(None)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _writer(path: Path, fps: float, sound: Sound | None) -> Generator[None, np.ndarray | None, None]:
+    """A coroutine that is sent frames, and then None. It starts no process and makes no file before the first."""
+    frames = yield
+    assert frames is not None
+    _, height, width, _ = frames.shape
+    with _exit_on_sigterm(), replacing(path) as draft, _ffmpeg(draft, height, width, fps, sound) as feed:
+        while frames is not None:
+            feed(frames)
+            frames = yield
+
+
+def write_video(
+    frames: np.ndarray, path: Path, fps: float, sound: Sound | None = None, begun: VideoStream | None = None
+) -> None:
+    """Encode uint8 `[frames, height, width, 3]`. If that fails or is interrupted, the frames go to a `.npy` file.
+
+    `begun` is a stream with the same path, rate and sound, which already has the first of the frames or all of them.
+    """
     try:
-        with _exit_on_sigterm(), replacing(path) as draft:
-            _encode(frames, draft, fps, sound)
+        with closing(begun or VideoStream(path, fps, sound)) as stream:
+            stream.add(frames[stream.count :])
+            stream.finish()
     except Exception as error:
         saved = _rescue(frames, sound, path)
         raise RadialError(f"could not write {str(path)!r} ({one_line(error)}); {saved}") from error
@@ -104,19 +151,40 @@ def _exit_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _encode(frames: np.ndarray, path: Path, fps: float, sound: Sound | None) -> None:
+@contextmanager
+def _ffmpeg(
+    path: Path, height: int, width: int, fps: float, sound: Sound | None
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that queues frames for a running ffmpeg. On exit wait for the file, or on an error stop it."""
     # imageio's own writer ignores ffmpeg's exit status, so it would miss a file truncated by a full disk.
-    _, height, width, _ = frames.shape
     source = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-")
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror", "-y", *source]
-    with ExitStack() as scratch:
+    with ExitStack() as stack:
         if sound is not None and (sound_flags := _SOUND_FLAGS.get(path.suffix.lower())):
-            sound.write_wav(wav := Path(scratch.enter_context(tempfile.TemporaryDirectory()), "sound.wav"))
+            sound.write_wav(wav := Path(stack.enter_context(tempfile.TemporaryDirectory()), "sound.wav"))
             command += ["-i", f"file:{wav}", *sound_flags]
         command += [*ENCODER_FLAGS[path.suffix.lower()], f"file:{path}"]
-        done = subprocess.run(command, input=frames.tobytes(), capture_output=True)
-    if done.returncode != 0 or done.stderr.strip() or path.stat().st_size == 0:
-        raise RuntimeError(f"ffmpeg ended with status {done.returncode}. {done.stderr.decode(errors='replace')}")
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        process: Any = stack.enter_context(subprocess.Popen(command, **pipes))
+        reader, feeder = stack.enter_context(ThreadPoolExecutor(1)), stack.enter_context(ThreadPoolExecutor(1))
+        writes: list[Future[Any]] = []
+        try:
+            messages = reader.submit(process.stderr.read)
+            yield lambda frames: writes.append(feeder.submit(_write_frames, process.stdin, frames))
+            writes.append(feeder.submit(process.stdin.close))
+            process.wait()
+        except BaseException:
+            process.kill()
+            feeder.submit(process.stdin.close)
+            raise
+    message = messages.result().decode(errors="replace")
+    if process.returncode != 0 or message.strip() or any(w.exception() for w in writes) or path.stat().st_size == 0:
+        raise RuntimeError(f"ffmpeg ended with status {process.returncode}. {message}")
+
+
+def _write_frames(pipe: BinaryIO, frames: np.ndarray) -> None:
+    for frame in frames:
+        pipe.write(np.ascontiguousarray(frame).data)
 
 
 def _rescue(frames: np.ndarray, sound: Sound | None, path: Path) -> str:

@@ -170,14 +170,16 @@ def test_a_failed_export_keeps_the_old_file_and_the_frames(tmp_path, failing_ffm
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_an_interrupted_export_keeps_the_old_file_and_the_frames(tmp_path, monkeypatch, caplog, number, ending):
-    encode = subprocess.run
+    wait = subprocess.Popen.wait
 
-    def encode_then_interrupt(*args, **kwargs):
-        encode(*args, **kwargs)
+    def encode_then_interrupt(process):
+        monkeypatch.undo()
+        wait(process)
         signal.default_int_handler(number, None) if number == signal.SIGINT else signal.raise_signal(number)
 
     (tmp_path / "old.mp4").write_bytes(b"precious")
-    monkeypatch.setattr(subprocess, "run", encode_then_interrupt)
+    imageio_ffmpeg.get_ffmpeg_exe()  # the first call runs a process of its own
+    monkeypatch.setattr(subprocess.Popen, "wait", encode_then_interrupt)
     with pytest.raises(ending):
         write_video(FRAMES, tmp_path / "old.mp4", 16)
     assert assert_nothing_is_lost(tmp_path) in caplog.text

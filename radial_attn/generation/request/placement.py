@@ -63,8 +63,10 @@ class Placement:
                 apply_group_offloading(part.model, self.device, offload_type="leaf_level")
             elif isinstance(part, torch.nn.Module) and name.startswith(("transformer", "text_encoder")):
                 prefetch = self.device.type == "cuda" and name.startswith("transformer")
+                # diffusers finds blocks only among a model's own children, and would move all 11 GB of a T5 at once.
+                stack = part.encoder if type(part).__name__.endswith("T5EncoderModel") else part
                 apply_group_offloading(
-                    part, self.device, offload_type="block_level", num_blocks_per_group=1, use_stream=prefetch
+                    stack, self.device, offload_type="block_level", num_blocks_per_group=1, use_stream=prefetch
                 )
             elif isinstance(part, torch.nn.Module):
                 part.to(self.device)

@@ -111,6 +111,8 @@ class Family:
         skipped_layers: Takes the arguments of `grid`. Returns the layers that skip attention on purpose.
         why_dense: Takes the arguments of `grid`. Returns a warning if this forward must run dense, or None.
         dtype_module: For a model that casts its latents, the path of a module whose `weight` has attention's dtype.
+        token_arguments: For `chunk_blocks`, the arguments of a block that may be `[batch, tokens, ...]`. The first
+            always is. Those that the block passes on to self-attention alone are left out.
 
     Raises:
         InputError: A path has no `*`, or `grid` is not a function.
@@ -138,6 +140,7 @@ class Family:
     skipped_layers: Callable[[Any, Mapping[str, Any]], Collection[int]] | None = None
     why_dense: Callable[[Any, Mapping[str, Any]], str | None] | None = None
     dtype_module: str | None = None
+    token_arguments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for paths in (self.attention, self.side_attention):

@@ -143,6 +143,7 @@ WAN = Family(
     loading=Loading(("vae", "image_encoder"), pipeline=_pipeline, last_image=_last_image, after_loading=_after_loading),
     training=Training("WanPipeline", r"blocks\.\d+\.attn1\.(to_[qkv]|to_out\.0)", _training_conditions, _normalize),
     benchmark=Benchmark(2, _benchmark_conditions),
+    token_arguments=("hidden_states", "temb"),
 )
 WAN_VACE = replace(
     WAN,
@@ -159,5 +160,6 @@ WAN_VACE = replace(
     ),
     training=None,
     benchmark=None,
+    token_arguments=("hidden_states", "control_hidden_states"),
 )
 FAMILIES = (WAN, WAN_VACE)

@@ -13,7 +13,7 @@ from radial_attn.adapters.diffusers.model_tree import uncompiled
 from radial_attn.adapters.diffusers.redirect import TORCH_ATTENTION, LayerCall
 
 # These libraries' `forward` wrappers either call the layer, or skip it at the user's request.
-_KNOWN_LIBRARIES = ("diffusers", "accelerate", "peft", "torch")
+_KNOWN_LIBRARIES = ("diffusers", "accelerate", "peft", "torch", "radial_attn")
 
 
 def why_not_intercepted(processor: Any, call: LayerCall) -> str | None:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from radial_attn.adapters.diffusers.chunking import chunk_blocks
 from radial_attn.generation.loading.components import load_components
 from radial_attn.generation.loading.lora.adapter import load_loras
 from radial_attn.generation.request.job import Job
 
 
 def load_pipeline(job: Job) -> Any:
-    """The stock pipeline, ready to run and not yet patched."""
+    """The pipeline, ready to run and not yet patched."""
     checkpoint, loading, savings = job.checkpoint, job.checkpoint.family.loading, job.savings
     dtypes = {"default": job.placement.dtype, **dict.fromkeys(loading.float32, torch.float32)}
     dtypes |= {"vae": savings.vae_dtype} if savings.vae_dtype else {}
@@ -23,6 +24,8 @@ def load_pipeline(job: Job) -> Any:
         loading.after_loading(pipe, checkpoint.preset)
     if job.guider:
         pipe.guider = pipe.guider.new(enabled=True, **job.guider)  # a distilled checkpoint has it off
+    if checkpoint.family.token_arguments and not job.settings.compile:
+        chunk_blocks(pipe)
     load_loras(pipe, job.loras)
     savings.apply(pipe, job.placement)
     if job.tile_vae or (job.tile_vae is None and loading.tile_vae):

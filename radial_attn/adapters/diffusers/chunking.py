@@ -1,0 +1,131 @@
+"""`chunk_blocks`: all of a block but its self-attention runs on a quarter of the tokens at a time.
+
+Outside self-attention, a block treats each token alone. So the block's own `forward` can run on a chunk, if its
+self-attention still sees every token. When one chunk reaches self-attention, it starts the next chunk from within that
+call, and waits. The last chunk runs attention for all, and the chunks then finish one by one, in reverse. Nothing is
+computed twice but the projections of the prompt, and no code of the model is repeated here.
+"""
+
+import copy
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from radial_attn.adapters.diffusers.model_tree import find_modules, transformers_of
+from radial_attn.errors import InputError
+from radial_attn.families import FAMILIES, built_in_family
+
+# With four, self-attention is the peak of a block. More would only unpack and move the weights more often.
+_MOST_CHUNKS = 4
+_FEWEST_TOKENS = 8000  # in a chunk, so that its matrix products fill a GPU
+
+
+def chunk_blocks(pipe: Any) -> ExitStack:
+    """Lower a Wan model's peak memory, by running all of each block but its self-attention on chunks of the tokens.
+
+    Call it before you turn on offloading or a step cache, and before or after `apply`. Forwards that are compiled, have
+    gradients, or have fewer than 16,000 tokens run whole.
+
+    Args:
+        pipe: A pipeline, or a bare transformer.
+
+    Returns:
+        A context manager. Its exit, or its `close()`, undoes this.
+
+    Raises:
+        InputError: The model is of another family, or a tool has already wrapped its blocks. It is left as it was.
+
+    Example:
+        >>> with chunk_blocks(pipe):
+        ...     video = pipe("a red ball", height=64, width=64, num_frames=9, num_inference_steps=2).frames[0]
+    """
+    forwards = []
+    for model in transformers_of(pipe) or [pipe]:
+        if (family := built_in_family(model)) is None or not family.token_arguments:
+            able = " and ".join(other.name for other in FAMILIES.values() if other.token_arguments)
+            raise InputError(f"chunk_blocks covers {able}, not {type(model).__name__}; leave it out")
+        for blocks, path in zip(family.block_paths, (*family.attention, *family.side_attention), strict=True):
+            attention = path.removeprefix(f"{blocks}.")
+            forwards += [ChunkedForward(b, attention, family.token_arguments) for b in find_modules(model, blocks)]
+    if not all(_is_bare(forward.block) for forward in forwards):
+        raise InputError(
+            "another tool has wrapped this model's blocks, and would run for each chunk; call chunk_blocks once, "
+            "before you turn on offloading or a step cache"
+        )
+    undo = ExitStack()
+    for forward in forwards:
+        forward.block.forward = forward
+        undo.callback(forward.remove)
+    return undo
+
+
+def _is_bare(block: nn.Module) -> bool:
+    """Whether a block runs its class's `forward`. Hooks that have been removed leave that bound to the instance."""
+    if isinstance(forward := block.forward, ChunkedForward):
+        return not forward.is_on
+    return getattr(forward, "__func__", None) is type(block).forward
+
+
+class ChunkedForward:
+    """Stands in for a block's `forward`. `attention` names its self-attention, and `arguments` are as in `Family`."""
+
+    def __init__(self, block: nn.Module, attention: str, arguments: tuple[str, ...]) -> None:
+        self.block, self.attention, self.arguments, self.is_on = block, attention, arguments, True
+        self.forward = type(block).forward  # torch.compile cannot look this up on a class of diffusers
+
+    def remove(self) -> None:
+        self.is_on = False  # a hook that was added later keeps calling this object
+        if vars(self.block).get("forward") is self:
+            del self.block.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.forward
+        # The compiler fuses the arithmetic that takes the memory, and a backward pass would keep every chunk's tensors.
+        if not self.is_on or torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
+            return forward(self.block, *args, **kwargs)
+        names = list(inspect.signature(forward).parameters)[1:]
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        tokens = given[self.arguments[0]].shape[1]
+        if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2:
+            return forward(self.block, *args, **kwargs)
+        chunks = [dict(given) for _ in range(count)]
+        for name in self.arguments:
+            if name in given and given[name].shape[1] == tokens:
+                for chunk, part in zip(chunks, given[name].tensor_split(count, 1), strict=True):
+                    chunk[name] = part
+        outputs = _Relay(self.block, self.attention, chunks).run_next()
+        return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts, 1), *outputs)
+
+
+class _Relay:
+    """One forward of a block. `chunks` has each chunk's arguments."""
+
+    def __init__(self, block: nn.Module, attention: str, chunks: list[dict[str, Any]]) -> None:
+        self.block, self.attention, self.chunks = block, attention, chunks
+        self.inputs: list[Tensor] = []  # of self-attention, from the chunks that have reached it
+        self.attended: list[Tensor] = []  # its outputs, for the chunks that have not gone on yet
+        self.outputs: list[Any] = []
+
+    def run_next(self) -> list[Any]:
+        """Run the next chunk and all after it, and return their outputs."""
+        stand_in = copy.copy(self.block)  # it shares the layers, and leaves the block as other threads see it
+        vars(stand_in)[self.attention] = self._attend
+        output = type(self.block).forward(stand_in, **self.chunks[len(self.inputs)])
+        self.outputs.insert(0, output)
+        return self.outputs
+
+    def _attend(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.inputs.append(hidden_states)
+        if len(self.inputs) < len(self.chunks):
+            self.run_next()
+        else:
+            whole, sizes = torch.cat(self.inputs, 1), [part.shape[1] for part in self.inputs]
+            for part, same in zip(self.inputs, whole.split(sizes, 1), strict=True):
+                part.data = same  # the waiting chunks hold these tensors, so this frees their own copies
+            self.inputs.clear()
+            self.attended = list(getattr(self.block, self.attention)(whole, *args, **kwargs).split(sizes, 1))
+        return self.attended.pop()

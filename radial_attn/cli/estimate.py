@@ -10,7 +10,7 @@ from radial_attn.cli.command import Flags, flag, with_flags
 from radial_attn.cli.console import say, table
 from radial_attn.cli.flags import ATTENTION, DEVICE, JSON_FILE, QUALITY, RUN, parse_steps, pop_run_flags, preset_with
 from radial_attn.errors import InputError
-from radial_attn.generation.options import Dtype
+from radial_attn.generation.options import Dtype, Offload
 from radial_attn.io.files import check_writable, write_json
 
 FORMAT_VERSION = 1
@@ -18,6 +18,10 @@ _SECONDS = 0.5  # for each part that is timed
 _BASIS = (
     "A tolerance's density depends on the weights. These densities and ranges rest on what it took on V-JEPA 2, a "
     "video encoder and not a diffusion model. Your model may take more; the report of a run has the true density."
+)
+_MEMORY_BASIS = (
+    "This is what torch allocates, and a card needs a few GiB more. Activations come from running one block with no "
+    "data; attention's and the decoder's memory are scaled from an H200's. LoRAs and image encoders are left out."
 )
 _FLAGS: dict[str, Flags] = {
     "Main options": {"quality": QUALITY, "model": flag(str | None, "The name of a preset."), **RUN},
@@ -29,10 +33,15 @@ _FLAGS: dict[str, Flags] = {
         "dtype": DEVICE["dtype"],
         "json_file": JSON_FILE,
     },
+    "Memory": {
+        "offload": flag(Offload, "The offloading of generate."),
+        "weight_bits": flag(float | None, "The mean bits of a weight, such as 8 for an int8 or fp8 file."),
+        "vae_dtype": flag(Dtype | None, "The VAE's precision. Wan's is float32 by default."),
+    },
 }
 
 
-@with_flags(_FLAGS, {"backend": "auto", "gpu": True})
+@with_flags(_FLAGS, {"backend": "auto", "gpu": True, "offload": Offload.none})
 def estimate(
     model: str | None,
     fp8: bool,
@@ -40,9 +49,12 @@ def estimate(
     dense_backend: str | None,
     dtype: Dtype | None,
     json_file: Path | None,
+    offload: Offload,
+    weight_bits: float | None,
+    vae_dtype: Dtype | None,
     **flags: Any,
 ) -> None:
-    """Predict the speed-up of a --quality level or other setting, without downloading weights.
+    """Predict the speed-up and the peak memory of a --quality level or other setting, without downloading weights.
 
     Without --quality, --tolerance, --pattern or --density, it shows every quality level and the radial mask. What a
     tolerance gains depends on the weights, so it gets a range.
@@ -54,16 +66,20 @@ def estimate(
     from radial_attn.benchmark.estimate import schedule
     from radial_attn.benchmark.estimate.calculated import CalculatedCosts
     from radial_attn.benchmark.estimate.measured import MeasuredCosts
+    from radial_attn.benchmark.estimate.memory import MemoryModel
     from radial_attn.benchmark.estimate.workload import Costs, Workload
 
     if model is None:
         raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
     preset = preset_with(model, pop_run_flags(flags))
     settings = _named_settings(parse_steps(flags))
+    if weight_bits is not None and not 1 <= weight_bits <= 32:
+        raise InputError(f"--weight-bits must be from 1 to 32, not {weight_bits:g}; give 8 for an int8 or fp8 file")
     if json_file is not None:
         check_writable(json_file)
     work, device = Workload.of(preset), default_device()
     costs: Costs = CalculatedCosts(work)
+    precision = torch.bfloat16
     if gpu and device.type == "cuda" and work.family.benchmark is not None:
         if fp8:
             check_fp8(device)
@@ -100,9 +116,32 @@ def estimate(
     if any(row.speedup_range for row in rows):
         typer.echo(_BASIS)
     typer.echo("Loading, text encoding, compiling and decoding come on top, and gain nothing.")
+
+    memories, memory_run = {}, None
+    if MemoryModel.covers(work):
+        bits = weight_bits or (8 if fp8 else 8 * precision.itemsize)
+        for_vae = getattr(torch, vae_dtype.value) if vae_dtype else None
+        memory = MemoryModel(work, offload.value, bits, for_vae, precision)
+        memories = {row.setting: asdict(memory.of(settings.get(row.setting))) for row in rows}
+        vae = str(memory.vae_dtype).removeprefix("torch.")
+        memory_run = {"offload": offload.value, "weight_bits": bits, "vae_dtype": vae, "basis": _MEMORY_BASIS}
+        _print_memory(f"offload {offload.value}, weights of {bits:g} bits, the VAE in {vae}", memories)
+    else:
+        typer.echo(f"Peak memory is calculated for Wan and HunyuanVideo, and not for {work.family.name}.")
     if json_file is not None:
-        record = {"kind": "estimate", "model": preset.name, **run, "source": costs.source}
-        write_json(json_file, FORMAT_VERSION, {**record, "results": [asdict(row) for row in rows]})
+        record = {"kind": "estimate", "model": preset.name, **run, "source": costs.source, "memory": memory_run}
+        results = [{**asdict(row), "memory_gib": memories.get(row.setting)} for row in rows]
+        write_json(json_file, FORMAT_VERSION, {**record, "results": results})
+
+
+def _print_memory(conditions: str, memories: dict[str, dict[str, float | None]]) -> None:
+    cells = [(name, *("-" if gib is None else f"{gib:.1f}" for gib in own.values())) for name, own in memories.items()]
+    typer.echo(table(f"\nPeak GiB on the GPU, with {conditions}", [("", *memories["stock"]), *cells], {}))
+    typer.echo(_MEMORY_BASIS)
+    if (decoding := memories["stock"]["decoding"]) is None:
+        typer.echo("This model's decoder has not been measured, and is left out of the peak.")
+    elif any(own["peak"] == decoding for own in memories.values()):
+        typer.echo("Decoding sets the peak. If it does not fit, generate decodes in tiles, which need less.")
 
 
 def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ MASK: Flags = {
     "pattern": flag(
         str | None,
         "The kind of attention. radial is the model's published fixed mask. adaptive chooses blocks from Q and K in "
-        "each call. dense skips nothing.",
+        "each call. dense skips nothing. A model that was trained with VSA or SLA runs that, and needs no flag.",
         metavar="radial|adaptive|dense|wan|hunyuan",
     ),
     "decay_factor": flag(

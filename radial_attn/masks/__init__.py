@@ -15,6 +15,7 @@ from radial_attn.masks.fixed import FixedMask, FixedSelector
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern
 from radial_attn.masks.support import Use
+from radial_attn.masks.trained import TrainedMask
 
 __all__ = ["Attended", "AttentionCall", "FixedSelector", "Mask", "Plan", "Selection", "Selector", "Use"]
 
@@ -24,6 +25,7 @@ RADIAL = "radial"  # the `pattern` that stands for the radial mask of the model'
 MASKS: Mapping[str, Mask] = MappingProxyType(
     {name: mask for masks in declared(__name__, "MASKS") for name, mask in masks.items()}
 )
+TRAINED_MASKS = tuple(mask for mask in MASKS.values() if isinstance(mask, TrainedMask))
 
 
 def find_mask(pattern: object) -> Mask:

@@ -23,6 +23,7 @@ from radial_attn.masks.radial.budget import BudgetSelector
 from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.support import Use
+from radial_attn.masks.trained import TrainedMask
 from radial_attn.ops.attention import check_call
 from radial_attn.ops.dense import torch_attention
 from radial_attn.runtime.race import HostAttention, raced
@@ -320,7 +321,7 @@ class Runtime:
             if (routes := self._routes.pop(key, None)) is None:
                 routes = self._choose(grid, problem, is_padded)
                 is_raced = self.settings.backend == "auto" and not (gradients or self.settings.always_dense)
-                if host is not None and is_raced:
+                if host is not None and is_raced and not self.mask.needs_layer:  # the host's lacks its added output
                     routes = raced(routes, problem, host)
             self._routes = {**dict(list(self._routes.items())[1 - _SIZES_KEPT :]), key: routes}
         self._latest = self.run.routes = routes
@@ -340,6 +341,10 @@ class Runtime:
         if route.selector is None or not route.is_sparse:
             return route, CallRecord()
         plan = route.selector.plan(layer, run.step if run.total else None, run.total)
+        if isinstance(self.mask, TrainedMask):
+            record = CallRecord(plan, routes.device)
+            record.why_unmeasured = f"the model was trained with {self.mask.title}, so dense attention is not its truth"
+            return route, record
         is_sampled = route is routes.sparse and run.tally.sampler.picks(layer, routes.grid.tokens)
         return route, CallRecord(plan, routes.device, is_sampled)
 

@@ -17,6 +17,7 @@ from radial_attn.masks.base import Mask, Selector
 from radial_attn.masks.radial.mask import RadialMask
 from radial_attn.masks.radial.rule import RadialPattern, check_block_size, check_density, resolve_pattern
 from radial_attn.masks.support import OF_SETTINGS, Use, why_unsupported
+from radial_attn.masks.trained import TrainedMask
 
 _WIDTHS = ("density", "decay_factor", "min_recall")  # each of them sets how many blocks a mask keeps
 _RADIAL_ONLY = ("decay_factor", "min_recall", "calibration", "far_field")
@@ -138,6 +139,8 @@ class Settings:
         if self.pattern == RADIAL:
             return replace(self, pattern=defaults["pattern"], quality=None).filled_from(defaults)
         defaults = {"dense_last_steps": 0, **defaults, "tolerance": self.level_tolerance}
+        if isinstance(self.mask, TrainedMask):
+            defaults = {"dense_steps": 0, "dense_last_steps": 0, "dense_layers": 0}
         filled: dict[str, Any] = {name: defaults.get(name) for name, value in vars(self).items() if value is None}
         if self.pattern is not None and self.pattern != defaults.get("pattern"):
             filled["decay_factor"] = resolve_pattern(self.pattern).decay_factor if self.is_radial else None

@@ -167,7 +167,7 @@ def test_the_order_of_minimax_h3s_joined_rows_is_told_from_their_sizes(tmp_path,
     [
         (tiny_newer.minimax_h3_transformer, "adaln_t_table", "a pruned MiniMax-H3"),
         (tiny_newer.minimax_h3_transformer, "blocks.0.attn.to_gate_compress.weight", "trained with VSA"),
-        (tiny.wan_transformer, "blocks.0.self_attn.attn_op.local_attn.proj_l.weight", "trained with SLA"),
+        (tiny.wan_transformer, "blocks.0.self_attn.attn_op.local_attn.proj_l.weight", "where the model's is"),
         (tiny.wan_transformer, "ref_conv.weight", "no place for 1 of its tensors"),
         (tiny.wan_transformer, "blocks.0.attn1.to_q.weight", "twice"),
         (VARIANTS["mochi"][0], "blocks.2.mod_x.weight", "no place for 1 of its tensors"),

@@ -174,7 +174,7 @@ def test_a_weight_that_is_not_in_the_files_is_an_error(generate, saved, tmp_path
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"_class_name": "WanDMDPipeline"}, "has no WanDMDPipeline: that class is another project's"),
+        ({"_class_name": "WanCausalDMDPipeline"}, "has no WanCausalDMDPipeline: that class is another project's"),
         ({"_class_name": "WanFuturePipeline", "_diffusers_version": "9.0.0"}, "saved with 9.0.0; upgrade diffusers"),
     ],
 )

@@ -29,7 +29,9 @@ _fraction = partial(_advanced, "FLOAT", min=0.0, max=1.0, step=0.01)
 # A saved workflow holds these values by position, so a new input goes last.
 _ADVANCED = {
     "pattern": _advanced(
-        list(MASKS), "adaptive", "adaptive chooses blocks by content. With wan or hunyuan, quality is ignored."
+        [name for name, mask in MASKS.items() if not mask.needs_layer],
+        "adaptive",
+        "adaptive chooses blocks by content. With wan or hunyuan, quality is ignored.",
     ),
     "density": _fraction(
         0.0, "The share of blocks to keep, in place of quality. With a tolerance it is a ceiling. 0 leaves it out."

@@ -17,6 +17,7 @@ from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.progress import ProgressWatcher, patch_for
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
 from radial_attn.adapters.diffusers.tokenizer import warn_if_spaces_are_lost
+from radial_attn.adapters.diffusers.trained_layers import method_of, settings_for
 from radial_attn.errors import InputError
 from radial_attn.families import CAUTIOUS, Family, built_in_family, family_of, named_preset, unsupported
 from radial_attn.layout import BlockLayout
@@ -114,7 +115,7 @@ def apply(
 
     With no method named, `quality="balanced"` runs. The model's radial mask runs in its place if a setting belongs to
     a fixed mask, if the backend lacks adaptive attention, or from the first forward that needs gradients, causal chunks
-    or ring attention.
+    or ring attention. A model from `load_trained` runs the method that it was trained with, and no other.
 
     Args:
         pipe: A pipeline, or a bare transformer.
@@ -172,6 +173,8 @@ def apply(
         found = described.preset_for(getattr(first, "config", {}), model_index)
     name = described.name if described else type(first).__name__
     name, defaults = (found.name, found.settings) if found else (name, CAUTIOUS)
+    if trained := method_of(first):
+        settings = settings_for(trained, first.config.num_attention_heads, settings)
     runtime = PipelineRuntime(name, settings, defaults)
     installer = Installer(runtime, family)
     with PATCHING:
@@ -214,7 +217,8 @@ def parallelize(pipe: Any, group: Any = None, *, ring_degree: int = 1) -> Handle
     join_job()
     ring_degree = check_ring_degree(ring_degree, dist.get_world_size(group))
     if not any(map(serving, transformers)):
-        apply(pipe, pattern=RADIAL, dense_steps=1.0)
+        dense: dict[str, Any] = {} if method_of(transformers[0]) else {"pattern": RADIAL, "dense_steps": 1.0}
+        apply(pipe, **dense)
     patches = [patch for patch in map(serving, transformers) if patch]
     for patch in patches:
         patch.runtime.expect(*parallel_uses(ring_degree))

@@ -11,6 +11,7 @@ from radial_attn.adapters.diffusers.patch import Patch, patch_of, patches_of
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
 from radial_attn.adapters.diffusers.searching_patch import SearchingPatch
 from radial_attn.adapters.diffusers.sharding import shard_plan_of
+from radial_attn.adapters.diffusers.trained_layers import check_method
 from radial_attn.adapters.diffusers.unknown_model import why_unsearchable, with_template
 from radial_attn.errors import InputError
 from radial_attn.families import Family, built_in_family, unsupported
@@ -88,6 +89,7 @@ class Installer:
     def _check_mask_fits(self, target: Any, patches: list[Patch]) -> None:
         heads = dict(self.runtime.heads)
         for patch in patches:
+            check_method(patch.transformer, self.runtime.mask)
             heads |= patch.heads_by_layer()
         first_sparse = self.runtime.settings.dense_layers or 0
         sparse = [site.name for patch in patches for site in patch.sites if site.depth >= first_sparse]

@@ -18,10 +18,18 @@ from radial_attn.families import FAMILIES, PRESETS, Preset
 from radial_attn.families.family import Family
 from radial_attn.families.preset import transformer_size
 from radial_attn.generation.loading.hub import HubPath
+from radial_attn.generation.options import Scheduler
 from radial_attn.io.files import read_json
 
 _SMALL_FILE = 2**24
 _INDEXES = ("model_index.json", "modular_model_index.json")  # a modular pipeline saves only the second
+# FastVideo's classes, each with the pipeline of diffusers and the sampler that together do the same.
+_DISTILLED = {
+    "WanDMDPipeline": ("WanPipeline", Scheduler.dmd),
+    "TurboDiffusionPipeline": ("WanPipeline", Scheduler.rcm),
+    "TurboDiffusionI2VPipeline": ("WanImageToVideoPipeline", Scheduler.rcm),
+}
+SAMPLER_CLASSES = {Scheduler.dmd: "DMDScheduler", Scheduler.rcm: "RCMScheduler"}  # in `samplers.py`
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,18 @@ class Checkpoint:
     @property
     def pipeline_class(self) -> str:
         return str(self.index.get("_class_name"))
+
+    @property
+    def stock_pipeline(self) -> str:
+        """The class of diffusers that runs it, if it names another project's."""
+        return _DISTILLED[self.pipeline_class][0] if self.pipeline_class in _DISTILLED else self.pipeline_class
+
+    @property
+    def sampler(self) -> Scheduler | None:
+        """The sampler that it was distilled for, if its index says so."""
+        if self.pipeline_class in _DISTILLED:
+            return _DISTILLED[self.pipeline_class][1]
+        return next((name for name, kind in SAMPLER_CLASSES.items() if kind == self.class_of("scheduler")), None)
 
     @property
     def components(self) -> list[str]:

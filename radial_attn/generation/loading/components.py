@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.generation.loading.checkpoint import Checkpoint
+from radial_attn.adapters.diffusers.trained_layers import with_trained_layers
+from radial_attn.generation.loading.checkpoint import SAMPLER_CLASSES, Checkpoint
 from radial_attn.generation.loading.download import fetch_component, safetensors_of
 from radial_attn.generation.loading.empty_models import LIBRARIES, empty_model, model_class, refusing
 from radial_attn.generation.loading.modular import assemble, is_modular
@@ -49,14 +50,21 @@ def load_components(
         file.load_connectors(given)
     # For LTX-2's components, `from_pretrained` would print every model that is passed to it, so it is bypassed.
     by_hand = is_modular(kind) or any(checkpoint.index[name][0] == "ltx2" for name in needed)
+    by_hand |= checkpoint.class_of("scheduler") in SAMPLER_CLASSES.values()  # it would not find that class
     for name in needed:
         if name not in given and checkpoint.index[name][0] in LIBRARIES and (name.startswith("tokenizer") or by_hand):
             given[name] = _load_without_weights(checkpoint, name)
     with refusing(checkpoint, "scheduler or processor"):
         if is_modular(kind):
             return assemble(kind, checkpoint.index, given)
+        if by_hand:
+            given = {name: value for name, value in checkpoint.index.items() if not isinstance(value, list)} | given
         given = {name: given[name] for name in given.keys() & inspect.signature(kind).parameters}
-        return kind(**given) if by_hand else kind.from_pretrained(checkpoint.folder, **given)
+        pipe = kind(**given) if by_hand else kind.from_pretrained(checkpoint.folder, **given)
+    from radial_attn.generation.loading.samplers import scale_first_noise
+
+    scale_first_noise(pipe)
+    return pipe
 
 
 def load_model(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
@@ -86,7 +94,7 @@ class _Folder:
         with naming_file(f"cannot load the model: the {name} of {checkpoint.source!r} is unreadable"):
             weights = read_stored(paths, Selection("transformer" if name in EXPERTS else name)).weights
         with _naming(checkpoint, name):
-            fit = Fit.of(weights, WeightFinder(empty_model(checkpoint, name)))
+            fit = Fit.of(weights, WeightFinder(with_trained_layers(empty_model(checkpoint, name), weights)))
             fault = fit.fault(_fix(checkpoint, name))
             # `from_pretrained` renames some legacy weights outside the transformers, so a mismatch there is left to it.
             if fault and (name in EXPERTS or not all(weight.is_plain for weight in weights.values())):

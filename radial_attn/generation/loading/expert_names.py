@@ -4,7 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
-_NOISE_LEVEL = re.compile(r"(?i:(high|low)[-_ ]?noise)|(?<![A-Z])(HIGH|LOW)(?![A-Z])")
+_NOISE_LEVEL = re.compile(r"(?i:(high|low)[-_ ]?noise)|(?<![A-Z])(HIGH|LOW)(?![A-Z])|-(high|low)-\d+P")
 
 
 def warn_of_a_swap(file: Path, expert: str, flag: str) -> None:

@@ -52,6 +52,13 @@ class HubPath:
             with self._fetching(part, "; check the free disk space too, and run the command again to resume"):
                 snapshot_download(self.repository, revision=self.revision, allow_patterns=patterns)
 
+    def tensor_names(self, file: str) -> list[str]:
+        """Those in a safetensors file, of which only the header is downloaded."""
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        with self._fetching(file, ""):
+            return list(parse_safetensors_file_metadata(self.repository, file, revision=self.revision).tensors)
+
     def list_files(self, part: str, fix: str = "") -> list[str]:
         from huggingface_hub import list_repo_files
 

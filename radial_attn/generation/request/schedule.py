@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from radial_attn.errors import InputError
-from radial_attn.generation.loading.checkpoint import Checkpoint
+from radial_attn.generation.loading.checkpoint import SAMPLER_CLASSES, Checkpoint
+from radial_attn.generation.loading.trained import sampler_class, sampler_config
 from radial_attn.generation.options import Scheduler
 from radial_attn.generation.request.task import Task
 
@@ -21,6 +22,7 @@ _CLASSES = {
 _MULTISTEP = (Scheduler.unipc, Scheduler.dpmpp)
 # Other pipelines rely on their own scheduler: they invert its sigmas, shift by size, or write over its samples.
 _TAKE_ANY_SCHEDULER = ("Wan", "HunyuanVideo")
+_TAKE_DISTILLED = ("WanPipeline", "WanImageToVideoPipeline")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Schedule:
     def of(
         cls, name: Scheduler | None, shift: float | None, steps: int, checkpoint: Checkpoint, task: Task
     ) -> "Schedule":
+        if name in SAMPLER_CLASSES:
+            return cls._distilled(name, shift, steps, checkpoint, task)
         config, key = checkpoint.scheduler, checkpoint.shift_key
         has_shift = key in config and not config.get("use_dynamic_shifting")
         if shift is not None and not has_shift:
@@ -48,9 +52,29 @@ class Schedule:
         schedule._check_absent_expert(checkpoint)
         return schedule
 
+    @classmethod
+    def _distilled(
+        cls, name: Scheduler, shift: float | None, steps: int, checkpoint: Checkpoint, task: Task
+    ) -> "Schedule":
+        kind, pipeline = sampler_class(name), task.pipeline_class.__name__
+        if pipeline not in _TAKE_DISTILLED:
+            raise InputError(
+                f"{kind.title}'s sampler runs Wan from text or an image, not {pipeline}; use another model"
+            )
+        if shift is not None:
+            raise InputError(f"{kind.title}'s sampler has the noise levels of its training; leave out --flow-shift")
+        if steps not in kind.step_counts:
+            counts = " or ".join(map(str, kind.step_counts))
+            raise InputError(f"{kind.title}'s sampler takes {counts} steps, not {steps}; leave out --steps")
+        schedule = cls(name, sampler_config(name, checkpoint), steps)
+        schedule._check_absent_expert(checkpoint)
+        return schedule
+
     def scheduler(self, checkpoint: Checkpoint) -> Any:
         import diffusers
 
+        if self.name in SAMPLER_CLASSES:
+            return sampler_class(self.name)(**self.changes)
         if self.name is None:
             own = getattr(diffusers, str(checkpoint.class_of("scheduler")))
             return own.from_config(checkpoint.scheduler, **self.changes)
@@ -63,8 +87,8 @@ class Schedule:
         return scheduler
 
     def share_noise(self, scheduler: Any, generator: torch.Generator) -> None:
-        """Make LCM draw its noise from the video's generator, which these pipelines do not pass to `step`."""
-        if self.name is Scheduler.lcm:
+        """Make LCM and its kin draw noise from the video's generator, which these pipelines do not pass to `step`."""
+        if self.name in (Scheduler.lcm, *SAMPLER_CLASSES):
             scheduler.step = partial(type(scheduler).step, scheduler, generator=generator)
 
     def to_dict(self) -> dict[str, Any]:

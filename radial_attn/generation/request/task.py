@@ -48,7 +48,8 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> Task:
 
     loading, source = checkpoint.family.loading, "image" if options.image else "video" if options.video else "text"
     # Some checkpoints serve several pipelines, and name only one of them.
-    name = (loading.pipeline and loading.pipeline(checkpoint.index, source)) or checkpoint.pipeline_class
+    index = {**checkpoint.index, "_class_name": checkpoint.stock_pipeline}
+    name = (loading.pipeline and loading.pipeline(index, source)) or checkpoint.stock_pipeline
     if not name.endswith("Pipeline") or not hasattr(diffusers, name):
         raise InputError(f"diffusers {diffusers.__version__} has no {name}{_why_unknown(checkpoint)}")
     task = Task(getattr(diffusers, name))

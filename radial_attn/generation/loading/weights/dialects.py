@@ -36,7 +36,22 @@ class Dialect:
 _HALVES_SWAPPED = (1, 0)
 
 _WAN = Dialect(
-    ((r"^img_emb\.emb_pos$", "condition_embedder.image_embedder.pos_embed"),), converter="WanTransformer3DModel"
+    (
+        (r"^img_emb\.emb_pos$", "condition_embedder.image_embedder.pos_embed"),
+        (r"\.(self_attn|attn1)\.(attn_op\.local_attn\.|attn_impl\.)?proj_l\.", ".attn1.proj_l."),
+        (r"\.self_attn\.to_gate_compress\.", ".attn1.to_gate_compress."),
+        # FastVideo's names
+        (r"^(blocks\.\d+)\.(to_[qkv]|to_out|to_gate_compress|norm_[qk])\.", r"\1.attn1.\2."),
+        (r"\.to_out\.(weight|bias)$", r".to_out.0.\1"),
+        (r"\.self_attn_residual_norm\.norm\.", ".norm2."),
+        (r"\.(ffn|ff)\.fc_in\.", r".\1.net.0.proj."),
+        (r"\.(ffn|ff)\.fc_out\.", r".\1.net.2."),
+        (r"_embedder\.(mlp\.)?fc_in\.", "_embedder.linear_1."),
+        (r"_embedder\.(mlp\.)?fc_out\.", "_embedder.linear_2."),
+        (r"\.time_modulation\.linear\.", ".time_proj."),
+        (r"^patch_embedding\.proj\.", "patch_embedding."),
+    ),
+    converter="WanTransformer3DModel",
 )
 
 # From ComfyUI's names to those of the authors.

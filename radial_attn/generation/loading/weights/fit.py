@@ -1,18 +1,22 @@
 """`Fit`: the match between a file's tensors and a model's weights, and the error if they differ."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from radial_attn.adapters.diffusers.trained_layers import method_of
 from radial_attn.generation.loading.weights.finder import WeightFinder, is_unused
 from radial_attn.generation.loading.weights.head_by_head import restacked
 from radial_attn.generation.loading.weights.weight import Weight
 
 _TRAINED_SPARSE = (
-    "it was trained with {}, a sparse attention that has weights of its own and is not supported; run it with {}"
+    "it was trained with {}, which runs here only as a whole Wan transformer, and not as a LoRA, another family or a "
+    "folder of .bin files; run it with {}"
 )
 _KNOWN_CAUSES = {
-    r"to_gate_compress": _TRAINED_SPARSE.format("VSA (video sparse attention)", "FastVideo"),
+    r"\.int8_weight$": "it is quantised for TurboDiffusion's own kernels; give the file without -quant in its name",
+    r"gate_compress": _TRAINED_SPARSE.format("VSA (video sparse attention)", "FastVideo"),
     r"proj_l(\.|$)": _TRAINED_SPARSE.format("SLA (sparse-linear attention)", "TurboDiffusion or LightX2V"),
     r"adaln_t_table": "it is a pruned MiniMax-H3, which diffusers cannot run; give a file that is not pruned",
 }
@@ -28,7 +32,8 @@ class Fit:
         weights: The file's weights, keyed by the model's names.
         spare: The file's names for the tensors that the model has no place for.
         clashes: A message for each tensor that has the wrong shape or is a duplicate.
-        is_translated: Whether a tensor needs renaming or dequantising, so that `from_pretrained` cannot load the file.
+        is_translated: Whether a tensor needs renaming, reshaping or dequantising, or is one that diffusers would drop.
+            `from_pretrained` then cannot load the file.
     """
 
     finder: WeightFinder
@@ -39,7 +44,7 @@ class Fit:
 
     @classmethod
     def of(cls, stored: Mapping[str, Weight], finder: WeightFinder) -> "Fit":
-        fit = cls(finder)
+        fit = cls(finder, is_translated=method_of(finder.model) is not None)
         for key, weight in restacked(stored, finder.model.config).items():
             fit._place(key, weight)
         return fit
@@ -69,8 +74,11 @@ class Fit:
         first = self.finder.shapes[next(iter(targets))]
         shape = (sum(map(len, targets.values())), *first[1:])
         weight = weight.without_padding(shape)
+        # TurboDiffusion keeps the convolution that embeds the patches as a linear layer.
+        is_flat = key.endswith("patch_embedding.weight") and weight.shape == (shape[0], math.prod(shape[1:]))
+        self.is_translated |= is_flat
         # GGUF may drop an axis of one, and a convolution of size one may stand for a linear layer.
-        if [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
+        if not is_flat and [n for n in weight.shape if n != 1] != [n for n in shape if n != 1]:
             self.clashes.append(f"its {key} is {list(weight.shape)}, where the model's is {list(shape)}")
         elif twice := targets.keys() & self.weights.keys():
             self.clashes.append(f"it holds {min(twice)} twice, once as {key}")
@@ -81,7 +89,7 @@ class Fit:
 
 
 def known_cause(spare: Collection[str]) -> str | None:
-    """The error for unexpected tensors that mark a known unsupported kind of model, such as VSA's, or None."""
+    """The error for unexpected tensors that mark a known unsupported kind of model, or None."""
     for pattern, cause in _KNOWN_CAUSES.items():
         if names := [name for name in spare if re.search(pattern, name)]:
             return f"it holds {len(names)} tensors such as {min(names)}, so {cause}"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
+from radial_attn.adapters.diffusers.trained_layers import with_trained_layers
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.empty_models import empty_model
 from radial_attn.generation.loading.weights.bundles import Selection, check_settings
@@ -51,7 +52,7 @@ class ModelFile:
             if not stored.weights:
                 held = " and ".join(sorted(selection.others)) or "notes"
                 raise FileFault(f"it holds no {component}, but only {held}; give another file")
-            fit = Fit.of(stored.weights, WeightFinder(model))
+            fit = Fit.of(stored.weights, WeightFinder(with_trained_layers(model, stored.weights)))
             if is_transformer and fit.spare and "connectors" in checkpoint.components:
                 spare = {name: stored.weights[name] for name in fit.spare}
                 connectors = Fit.of(spare, WeightFinder(empty_model(checkpoint, "connectors")))
@@ -66,7 +67,8 @@ class ModelFile:
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         with _refusing(self.component, self.paths):
-            return filled(self.fit, _empty(checkpoint, self.component), dtype, self.packed)
+            model = with_trained_layers(_empty(checkpoint, self.component), self.fit.weights)
+            return filled(self.fit, model, dtype, self.packed)
 
     def load_connectors(self, components: Mapping[str, Any]) -> None:
         if self.connectors is not None:

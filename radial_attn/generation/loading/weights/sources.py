@@ -12,7 +12,8 @@ from radial_attn.generation.loading.hub import HubPath
 from radial_attn.generation.loading.weights.model_file import ModelFile
 from radial_attn.generation.options import COMPONENT_FILES, Options, flag_name
 
-_SUFFIXES = (".safetensors", ".gguf")
+_SUFFIXES = (".safetensors", ".gguf", ".pth")
+_KINDS = ".safetensors, .gguf or .pth"
 
 
 def with_given_experts(checkpoint: Checkpoint, options: Options) -> Checkpoint:
@@ -37,7 +38,7 @@ def given_files(options: Options, checkpoint: Checkpoint) -> tuple[ModelFile, ..
             raise InputError(
                 f"this model's image encoder is a part of its text encoder; give {flag_name(component)} too"
             )
-        paths[component] = (*paths.get(component, ()), _find(flag_name(option), source))
+        paths[component] = (*paths.get(component, ()), find_file(flag_name(option), source))
     files = tuple(ModelFile.checked(component, own, checkpoint) for component, own in paths.items())
     for file in files:
         if checkpoint.has_two_experts and file.component in EXPERTS:
@@ -61,12 +62,13 @@ def _component(option: str, checkpoint: Checkpoint) -> str:
     return "text_encoder" if is_in_llava else option
 
 
-def _find(flag: str, source: str) -> Path:
+def find_file(flag: str, source: str) -> Path:
+    """The file on disk. One on the Hub is downloaded."""
     on_hub = found if (found := HubPath.parse(source)) and found.file else None
     path = Path(on_hub.file if on_hub else source)
     if not on_hub and not path.is_file():
         cause = f"{source!r} is a folder" if source and path.is_dir() else f"there is no file {source!r}"
-        raise InputError(f"{cause}; {flag} takes a {' or '.join(_SUFFIXES)} file, or hf://OWNER/REPOSITORY/FILE")
+        raise InputError(f"{cause}; {flag} takes a {_KINDS} file, or hf://OWNER/REPOSITORY/FILE")
     if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{flag} takes a {' or '.join(_SUFFIXES)} file, not {source!r}; other formats can run code")
+        raise InputError(f"{flag} takes a {_KINDS} file, not {source!r}; other formats can run code")
     return on_hub.download(on_hub.file) if on_hub else path.absolute()

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from radial_attn.adapters import apply, parallelize
     from radial_attn.adapters.linears.api import quantize_linears
     from radial_attn.families import Family
-    from radial_attn.generation import compare, generate
+    from radial_attn.generation import compare, generate, load_trained
     from radial_attn.grid import TokenGrid
     from radial_attn.layout import BlockLayout, DeviceLayout
     from radial_attn.masks.adaptive.attention import adaptive_attention
@@ -36,6 +36,7 @@ __all__ = [
     "compare",
     "finetune",
     "generate",
+    "load_trained",
     "packed_attention",
     "parallelize",
     "quantize_linears",
@@ -47,7 +48,7 @@ _HOMES = {
     "adapters": ("apply", "parallelize"),
     "adapters.linears.api": ("quantize_linears",),
     "families": ("Family",),
-    "generation": ("compare", "generate"),
+    "generation": ("compare", "generate", "load_trained"),
     "grid": ("TokenGrid",),
     "layout": ("BlockLayout", "DeviceLayout"),
     "masks.radial.rule": ("RadialPattern", "radial_layout"),

@@ -14,7 +14,8 @@ from radial_attn.families import FAMILIES
 from radial_attn.families.family import Training
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.lora.record import LoraRecord
-from radial_attn.generation.options import Offload
+from radial_attn.generation.loading.trained import trained_method
+from radial_attn.generation.options import Offload, Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import attention_settings
 from radial_attn.generation.request.placement import Placement, choose_placement
@@ -86,6 +87,8 @@ def make_training_job(options: TrainingOptions, checkpoint: Checkpoint, ranks: R
     if training is None or checkpoint.pipeline_class != training.pipeline:
         able = " and ".join(family.name for family in FAMILIES.values() if family.training)
         raise InputError(f"this model is a {checkpoint.pipeline_class}; finetune takes text-to-video {able} models")
+    if method := trained_method(checkpoint, Options(), {}):
+        raise InputError(f"this model was trained with {method.title}; give one that was trained with dense attention")
     placement = choose_placement(options.device, options.dtype, Offload.none, ranks)
     if placement.dtype == torch.float16:
         raise InputError("gradients vanish in float16; use --dtype bfloat16, or float32 on a GPU that lacks it")

@@ -41,8 +41,6 @@ def add(folder, part, tensors):
     ("part", "key", "cause"),
     [
         ("transformer", "blocks.2.attn1.to_q.weight", "no place for 1 of its tensors"),
-        ("transformer", "blocks.0.to_gate_compress.weight", "trained with VSA"),
-        ("transformer", "blocks.0.attn1.proj_l.weight", "trained with SLA"),
         ("vae", "decoder.alpha_out.weight", "no place for 1 of its tensors"),
         ("text_encoder", "encoder.block.1.layer.0.layer_norm.weight", "no place for 1 of its tensors"),
     ],

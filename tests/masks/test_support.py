@@ -21,7 +21,7 @@ COLUMNS = {
     "Ulysses": Use.ULYSSES,
     "Ring": Use.RING,
 }
-GRID = TokenGrid(8, 128)
+GRID = TokenGrid(8, 128, columns=16)
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ from radial_attn.generation.request.schedule import Schedule
 from radial_attn.generation.request.sizes import check_size, picture_size, whole_latent_frames
 from radial_attn.generation.request.step_cache import check_step_cache
 from radial_attn.generation.request.task import Task, choose_task
+from radial_attn.generation.request.trained import as_trained
 from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
@@ -122,6 +123,8 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     settings = attention_settings(options.settings)
     placement = choose_placement(options.device, options.dtype, options.offload, ranks)
     checkpoint = with_given_experts(open_model(options.model), options)
+    options = as_trained(options, settings, checkpoint, None)
+    settings = attention_settings(options.settings)
     loras = given_loras(options, checkpoint)
     if record := _lora_record(checkpoint, loras):
         checkpoint = replace(checkpoint, preset=record.over(checkpoint.preset))
@@ -172,6 +175,8 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     if options.step_cache is not None:
         check_step_cache(checkpoint, task, ranks)
     savings = Savings.of(options, given_files(options, checkpoint))  # late, as it may download
+    if (revised := as_trained(options, attention_settings(options.settings), checkpoint, savings.files)) != options:
+        return make_job(revised, ranks)
     savings.check(placement)
     _check_loras(loras, checkpoint, savings)
     return Job(

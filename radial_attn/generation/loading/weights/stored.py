@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from radial_attn.errors import one_line
 from radial_attn.generation.loading.weights.gguf_file import read_gguf
+from radial_attn.generation.loading.weights.pth_file import read_pth
 from radial_attn.generation.loading.weights.quantization_notes import OTHER_WAY, is_old_marker, join_scales
 from radial_attn.generation.loading.weights.weight import FileFault, Weight
 
@@ -30,7 +31,7 @@ def read_stored(paths: Iterable[Path], select: Callable[[str], str | None] = lam
     """Read one file, or several that belong together.
 
     Args:
-        paths: Files in the safetensors or the GGUF format.
+        paths: Files in the safetensors, GGUF or PyTorch format.
         select: Maps a tensor's name to the name to use, or to None if the tensor belongs to another component.
 
     Raises:
@@ -40,7 +41,8 @@ def read_stored(paths: Iterable[Path], select: Callable[[str], str | None] = lam
     metadata: dict[str, str] = {}
     for path in paths:
         try:
-            own, header = (read_gguf(path), {}) if path.suffix.lower() == ".gguf" else _read_safetensors(path)
+            read = {".gguf": read_gguf, ".pth": read_pth}.get(path.suffix.lower())
+            own, header = (read(path), {}) if read else _read_safetensors(path)
         except (OSError, SafetensorError, ValueError, IndexError, KeyError) as error:
             raise FileFault(f"it gives {one_line(error)}; check that its download is whole") from error
         metadata |= header

@@ -15,7 +15,7 @@ from radial_attn.adapters.diffusers import chunking
 from radial_attn.adapters.diffusers.chunking import chunk_blocks
 from tests import tiny
 from tests.adapters.features import first_block_cache, group_offload, load_lora
-from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for, untimed
+from tests.adapters.oracle import SPARSE, assert_same, distance, expected, forward, generate, inputs_for, untimed
 
 SMALL = {"frames": 3, "rows": 7, "columns": 11}  # 231 tokens, which four chunks cannot share evenly
 VIDEO = {"height": 64, "width": 96, "num_frames": 37}
@@ -78,6 +78,18 @@ def test_with_the_patch_and_another_feature(feature, recwarn):
     handles[1].remove()
     undo.close()
     assert torch.equal(generate(chunked, **VIDEO), stock) and seen[-1] == 240
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+@pytest.mark.filterwarnings("ignore:on a CPU")
+def test_8_bit_linears_round_each_token_as_they_do_whole(format):
+    pytest.importorskip("comfy_kitchen")
+    model = tiny.wan_transformer().bfloat16()
+    exact = forward(model, **SMALL)
+    radial_attn.quantize_linears(model, format, device="cpu")
+    want = forward(model, **SMALL)
+    chunk_blocks(model)
+    assert_same(forward(model, **SMALL), want, distance(want, exact) / 10)
 
 
 def test_a_compiled_block_runs_whole_in_one_graph(graphs):

@@ -8,6 +8,7 @@ from radial_attn.errors import BackendError, InputError, RadialError
 
 if TYPE_CHECKING:
     from radial_attn.adapters import apply, parallelize
+    from radial_attn.adapters.diffusers.chunking import chunk_blocks
     from radial_attn.adapters.linears.api import quantize_linears
     from radial_attn.families import Family
     from radial_attn.generation import compare, generate, load_trained
@@ -33,6 +34,7 @@ __all__ = [
     "TokenGrid",
     "adaptive_attention",
     "apply",
+    "chunk_blocks",
     "compare",
     "finetune",
     "generate",
@@ -46,6 +48,7 @@ __all__ = [
 
 _HOMES = {
     "adapters": ("apply", "parallelize"),
+    "adapters.diffusers.chunking": ("chunk_blocks",),
     "adapters.linears.api": ("quantize_linears",),
     "families": ("Family",),
     "generation": ("compare", "generate", "load_trained"),

@@ -1,6 +1,7 @@
 """Sequence parallelism in real gloo processes, on loopback."""
 
 import tempfile
+from unittest import mock
 
 import diffusers
 import peft
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 import radial_attn
 from radial_attn import InputError
+from radial_attn.adapters.diffusers import chunking
 from radial_attn.parallel import Shards
 from tests import tiny
 from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for
@@ -60,6 +62,7 @@ def test_any_count_of_heads_and_tokens_equals_one_process(ranks, tmp_path):
 
 
 def pipelines():
+    chunked_blocks()
     for pipe, size in [(tiny.wan22(), {}), (tiny.wan_ti2v(), {"height": 256, "width": 352}), (tiny.hunyuan(), {})]:
         radial_attn.apply(pipe, **{**SPARSE, "dense_steps": 1})
         want = generate(pipe, **size)
@@ -99,6 +102,15 @@ def lora_after_parallelize():
     radial_attn.apply(model, **SPARSE)
     radial_attn.parallelize(model)
     assert_same(forward(add_lora(model)), expected(add_lora(tiny.hunyuan_transformer())))
+
+
+def chunked_blocks():
+    model = tiny.wan_transformer()
+    want = expected(model, **ODD)
+    radial_attn.apply(model, **SPARSE)
+    radial_attn.parallelize(model)
+    with mock.patch.object(chunking, "_FEWEST_TOKENS", 167), chunking.chunk_blocks(model):
+        assert_same(forward(model, **ODD), want)  # the ranks with 334 tokens have two chunks, and the last has one
 
 
 def test_pipelines_equal_one_process(tmp_path):

@@ -93,14 +93,15 @@ class _VsaSelector(TrainedSelector):
         super().__init__(mask, _BLOCK, max(1, math.ceil(round(density * self.cubes, 6))), self.cubes)
 
     def attend(self, call: AttentionCall) -> Attended:
-        gate = self.mask.layer_of(call)(call.hidden_states).view(call.q.shape)
-        cubes = _Cubes.of(self.shape, call.q.device)
+        to_gate, cubes = self.mask.layer_of(call), _Cubes.of(self.shape, call.q.device)
         q, v = (x[:, cubes.tokens].mul_(cubes.is_filled) for x in (call.q, call.v))
         k = call.k[:, cubes.tokens]
         with torch.autocast(q.device.type, enabled=False):
             scores = cubes.means(q) @ cubes.means(k * cubes.is_filled).mT * call.scale
             coarse = (scores.softmax(3) @ cubes.means(v)).transpose(1, 2).to(q.dtype)
         fine = self._fine(q.flatten(1, 2), k, v, top_blocks(scores, self.kept), cubes, call)
+        del q, k, v  # each is larger than the video's queries
+        gate = to_gate(call.hidden_states).view(call.q.shape)
         return Attended(torch.addcmul(fine[:, cubes.places], gate, coarse[:, cubes.places // _BLOCK]))
 
     def _fine(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, cubes: _Cubes, call: AttentionCall) -> Tensor:
@@ -116,8 +117,8 @@ class _VsaSelector(TrainedSelector):
         full, edge = slice(self.full_cubes), slice(self.full_cubes, None)
         if self.full_cubes == self.cubes:
             return over(full, v)[0]
+        filled_share = over(edge, cubes.is_filled[edge].expand_as(v[:, edge]).to(v.dtype))[0][..., :1].clone()
         edge_out, edge_lse = over(edge, v[:, edge])
-        filled_share = over(edge, cubes.is_filled[edge].expand_as(v[:, edge]).to(v.dtype))[0][..., :1]
         if not self.full_cubes:
             return edge_out / filled_share
         full_out, full_lse = over(full, v[:, full])

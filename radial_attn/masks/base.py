@@ -128,10 +128,15 @@ class Selector:
         self.block_size, self.density = block_size, density
 
     @property
+    def overrides_attend(self) -> bool:
+        """Whether its output may be more than attention over its blocks."""
+        return type(self).attend is not Selector.attend
+
+    @property
     def usual_support(self) -> frozenset[Use]:
         """The uses that this kind of selector supports, for a mask that declares none."""
         uses = frozenset({Use.KEY_CACHE, Use.ULYSSES})
-        return uses | {Use.GRADIENTS} if type(self).attend is Selector.attend else uses
+        return uses if self.overrides_attend else uses | {Use.GRADIENTS}
 
     def needs(self, settings: MaskSettings) -> set[Feature]:
         """The features that its backend must have. It raises `InputError` for a setting that it cannot follow."""
@@ -211,7 +216,13 @@ class Mask(ABC):
     def support(self, settings: MaskSettings, selector: Selector | None) -> list[Support]:
         """What it supports with these settings. There is no selector yet when a command checks its options."""
         uses = self.supports if self.supports is not None else selector.usual_support if selector else EVERY_USE
-        return [Support(f"the pattern {settings.pattern!r}", uses, "use another pattern")]
+        declared = Support(f"the pattern {settings.pattern!r}", uses, "use another pattern")
+        if selector is None or not (selector.overrides_attend or selector.layout is None):
+            return [declared]
+        # Ring attention runs the layout by itself, so no declaration can make it run anything else.
+        cause = "overrides attend" if selector.overrides_attend else "has no fixed layout"
+        subject = f"{declared.subject}, whose selector {cause},"
+        return [declared, declared._replace(subject=subject, uses=EVERY_USE - {Use.RING})]
 
     def check(self, settings: MaskSettings) -> None:  # noqa: B027
         """Raise `InputError` for any other setting that it cannot follow. This comes before a model is loaded."""

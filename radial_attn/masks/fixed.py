@@ -28,9 +28,12 @@ class FixedSelector(Selector):
         self.layout, self.head_densities = layout, tuple(count / (layout.rows * layout.columns) for count in kept)
 
     @property
+    def overrides_attend(self) -> bool:
+        return type(self).attend is not FixedSelector.attend
+
+    @property
     def usual_support(self) -> frozenset[Use]:
-        # Ring attention runs the layout by itself, and would pass over what a subclass adds to `attend`.
-        return EVERY_USE if type(self).attend is FixedSelector.attend else EVERY_USE - {Use.RING}
+        return EVERY_USE - {Use.RING} if self.overrides_attend else EVERY_USE
 
     def needs(self, settings: MaskSettings) -> set[Feature]:
         if settings.measure and self.block_size not in (64, 128):

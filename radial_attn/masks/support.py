@@ -1,4 +1,7 @@
-"""What a method supports beyond plain inference on one GPU. This is the one place that words a refusal of that."""
+"""What a method supports beyond plain inference on one GPU. This is the one place that words a refusal of that.
+
+`sparse_attention` and `ring_attention` lie below the methods, and check their own arguments.
+"""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -44,6 +47,12 @@ OF_SETTINGS = (
 
 # What `adaptive_attention` supports under a tolerance, which bounds the output's error and not that of a gradient.
 TOLERANCE = Support("a tolerance", frozenset({Use.KEY_CACHE, Use.ULYSSES}), "give a density in its place")
+
+# The ways of sharing a forward that cannot train. The backward pass of diffusers' would run dense attention.
+RING_ATTENTION = Support("ring attention", EVERY_USE - {Use.GRADIENTS}, "set ring_degree to 1")
+PARALLELISM_OF_DIFFUSERS = Support(
+    "enable_parallelism with sparse attention", EVERY_USE - {Use.GRADIENTS}, "call radial_attn.parallelize in its place"
+)
 
 
 def parallel_uses(ring_degree: int) -> tuple[Use, ...]:

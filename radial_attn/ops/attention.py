@@ -114,6 +114,8 @@ def sparse_attention(
         return (out, lse) if return_lse else out
     check_layout(layout, q.shape[1], k.shape[1], q.shape[2])
     if far_field:
+        if needs_gradients(q, k, v):
+            raise InputError("far_field has no gradients; leave it out, or use torch.no_grad() if you are not training")
         out, lse = refined_attention(q, k, v, layout, kv_lengths, scale, backend, far_field=True)
         return (out, lse) if return_lse else out
     if is_causal:
@@ -152,11 +154,8 @@ def refined_attention(
     far_field: bool,
     choice: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """For arguments that are already checked. With `choice`, head `h` runs the layout's head `choice[h]`."""
-    setting = "far_field" if far_field else "min_recall"
+    """For checked arguments that need no gradients. With `choice`, head `h` runs the layout's head `choice[h]`."""
     check_backend(backend, Feature.FAR_FIELD if far_field else Feature.HEAD_CHOICE)
-    if needs_gradients(q, k, v):
-        raise InputError(f"{setting} has no gradients; train without it, or generate under torch.no_grad()")
     arguments = q, k, v, layout.indptr, layout.indices, kv_lengths, layout.q_block, layout.kv_block, scale, backend
     return refined_attention_op(*arguments, None, True, False, far_field, choice)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from radial_attn.errors import InputError, whole_number
 from radial_attn.layout.block_layout import BlockLayout
-from radial_attn.ops.attention import check_call, sparse_attention
+from radial_attn.ops.attention import check_call, needs_gradients, sparse_attention
 from radial_attn.parallel.ring_plan import Hop, RingPlan
 from radial_attn.parallel.ulysses import Shards, deal
 
@@ -64,6 +64,8 @@ def ring_attention(
         >>> out = ring_attention(*map(shards.take, (q, k, v)), layout, shards, degree=2)  # doctest: +SKIP
     """
     scale, degree = check_call(q, k, v, kv_lengths, scale), check_ring_degree(degree, len(shards.sizes))
+    if needs_gradients(q, k, v):
+        raise InputError("ring_attention has no gradients; use Shards.attend, or call it under torch.no_grad()")
     tokens, heads = sum(shards.sizes) + q.shape[1] - shards.size, q.shape[2]
     if (layout.q_tokens, layout.kv_tokens) != (tokens, tokens) or layout.heads not in (None, 1, heads):
         raise InputError(f"the ranks hold {tokens} tokens of {heads} heads, and {layout!r} does not fit them")

@@ -2,18 +2,21 @@
 
 Between attention calls, each rank holds a slice of the video tokens and all of the text. For attention, an all-to-all
 gives it all tokens of a slice of the heads. Slices may be uneven, so the ranks need not divide the tokens or heads.
+
+The exchanges are differentiable, if every rank runs the backward pass. Each rank then gets the gradient of the sum of
+all ranks' losses with respect to its own tensors, so that of a tensor which all ranks hold is spread over them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from radial_attn.errors import InputError
-from radial_attn.ops.attention import needs_gradients
 from radial_attn.parallel.peers import Peers
 
 _Range = tuple[int, int]
@@ -76,8 +79,6 @@ class Shards:
 
         A rank that is dealt no head calls `attention` only with `on_every_rank`, as an exchange among `peers` needs.
         """
-        if needs_gradients(q, k, v):
-            raise InputError("sequence parallelism has no gradients; run it under torch.no_grad()")
         if q.shape != k.shape or q.shape != v.shape or q.shape[1] < self.size:
             raise InputError(
                 f"q, k and v must have one shape, with at least this rank's {self.size} tokens; "
@@ -86,7 +87,9 @@ class Shards:
         segments, text = list(pairwise([0, *cuts, sum(self.sizes)])), q.shape[1] - self.size
         heads = deal(q.shape[2], len(self.sizes) // len(segments))
         q, k, v = (self._to_heads(tensor, heads, segments) for tensor in (q, k, v))
-        return self._to_tokens(attention(q, k, v) if q.numel() or on_every_rank else q, heads, segments, text)
+        # The sum of the empty tensors brings a rank with no head into the backward pass of all three exchanges.
+        out = attention(q, k, v) if q.numel() or on_every_rank else q + k + v
+        return self._to_tokens(out, heads, segments, text)
 
     def _to_heads(self, tensor: Tensor, heads: list[int], segments: list[_Range]) -> Tensor:
         batch, tokens, _, dim = tensor.shape
@@ -125,13 +128,32 @@ class Shards:
     def _all_to_all(self, parts: list[Tensor], counts: list[int]) -> Tensor:
         """Send `parts[r]` to rank `r`, and return the `counts[r]` numbers from each rank `r`, end to end."""
         sizes = [part.numel() for part in parts]
+        if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
+            return _Exchange.apply(torch.cat([part.flatten() for part in parts]), sizes, counts, self.group)
         sent, start = parts[0].new_empty(sum(sizes)), 0
         for part in parts:
             sent[start : start + part.numel()].view(part.shape).copy_(part)
             start += part.numel()
-        received = sent.new_empty(sum(counts))
-        dist.all_to_all_single(received, sent, counts, sizes, group=self.group)
-        return received
+        return _exchange(sent, sizes, counts, self.group)
+
+
+def _exchange(sent: Tensor, sizes: list[int], counts: list[int], group: "dist.ProcessGroup | None") -> Tensor:
+    received = sent.new_empty(sum(counts))
+    dist.all_to_all_single(received, sent, counts, sizes, group=group)
+    return received
+
+
+class _Exchange(torch.autograd.Function):
+    """`_exchange`, whose gradient is the same exchange in reverse."""
+
+    @staticmethod
+    def forward(ctx: Any, sent: Tensor, sizes: list[int], counts: list[int], group: Any) -> Tensor:
+        ctx.reverse = counts, sizes, group
+        return _exchange(sent, sizes, counts, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _exchange(grad.contiguous(), *ctx.reverse), None, None, None
 
 
 def deal(count: int, ranks: int) -> list[int]:

@@ -68,3 +68,12 @@ def test_a_refusal_names_the_cause_and_both_ways_out():
         "adaptive attention, which quality runs, does not run under ring attention; "
         "leave out quality to get the radial mask, or set ring_degree to 1"
     )
+
+
+@pytest.mark.parametrize(("name", "cause"), [("Gated", "overrides attend"), ("Top", "has no fixed layout")])
+def test_declaring_ring_attention_does_not_make_it_run_a_selector(name, cause, names):
+    settings = Settings(pattern=type(name, (names[name],), {"supports": frozenset(Use)})())
+    selector = settings.mask.prepare(GRID, settings)
+    settings.check_support(Use.GRADIENTS, Use.ULYSSES, selector=selector)
+    with pytest.raises(InputError, match=f"whose selector {cause}, does not run under ring attention"):
+        settings.check_support(Use.RING, selector=selector)

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 import radial_attn
 from radial_attn import InputError
 from radial_attn.adapters.diffusers import chunking
-from radial_attn.parallel import Shards
+from radial_attn.parallel import Shards, ring_attention
 from tests import tiny
-from tests.adapters.oracle import SPARSE, assert_same, expected, forward, generate, inputs_for
+from tests.adapters.oracle import ADAPTIVE, SPARSE, assert_same, expected, forward, generate, inputs_for
 from tests.parallel.processes import ODD, compiled, in_processes, one_rank_fails, run, with_context_parallelism
 
 
@@ -86,9 +86,31 @@ def adaptive():
         radial_attn.parallelize(model)
         assert_same(forward(model, **ODD, text=(3, 20)), want)
         assert handle.report().sparse_calls == handle.report().calls
+    gradients()
 
 
-def test_the_adaptive_pattern_equals_one_process(tmp_path):
+def gradients():
+    """Of the weights and the latents, from two forwards under checkpointing. Wan's one head leaves a rank with none."""
+
+    def computed(model):
+        inputs = [inputs_for(model, **size, text=(3, 20)) for size in ({**ODD, "frames": 5}, {"frames": 2})]
+        latents = [own["hidden_states"].requires_grad_() for own in inputs]
+        loss = sum(model(**own, return_dict=False)[0].square().mean() for own in inputs)
+        grads = torch.autograd.grad(loss, [*latents, *model.parameters()], materialize_grads=True)
+        return torch.cat([grad.flatten() for grad in grads])
+
+    for model in (tiny.wan_transformer(num_attention_heads=1), tiny.hunyuan_transformer(num_attention_heads=3)):
+        model.double().enable_gradient_checkpointing()
+        handle = radial_attn.apply(model, **ADAPTIVE)
+        want = computed(model)
+        radial_attn.parallelize(model)
+        assert_same(computed(model), want)
+        handle.remove()
+        if dist.get_rank() == 0:  # no hook is left to wait for the other rank
+            computed(model)
+
+
+def test_the_adaptive_pattern_and_its_gradients_equal_one_process(tmp_path):
     run(2, adaptive, tmp_path)
 
 
@@ -129,8 +151,12 @@ def refusals():
         forward(model, seed=dist.get_rank())
     with pytest.raises(InputError, match="different noise, prompts or sizes"):
         forward(model, frames=3 + dist.get_rank())
-    with pytest.raises(InputError, match="no gradients"):
-        model(**inputs_for(model))
+    radial_attn.parallelize(ring := tiny.wan_transformer(), ring_degree=2)
+    with pytest.raises(InputError, match="ring attention has no gradients"):
+        ring(**inputs_for(ring))
+    x, layout = torch.ones(1, 64, 1, 8, requires_grad=True), radial_attn.BlockLayout.full(128)
+    with pytest.raises(InputError, match="ring_attention has no gradients"):
+        ring_attention(x, x, x, layout, Shards.of(128), 2)
     model.enable_cache(diffusers.FirstBlockCacheConfig())
     with pytest.raises(InputError, match="step cache"):
         forward(model)

@@ -28,7 +28,7 @@ from radial_attn.backends import Problem
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, Family
 from radial_attn.grid import TokenGrid
-from radial_attn.masks.support import Use, parallel_uses
+from radial_attn.masks.support import PARALLELISM_OF_DIFFUSERS, RING_ATTENTION, Use, parallel_uses, why_unsupported
 from radial_attn.parallel import Shards
 from radial_attn.runtime.route import attention_dtype
 from radial_attn.runtime.routes import Routes, on_ring
@@ -322,8 +322,9 @@ class Patch:
             self.runtime.warn(
                 "under sequence parallelism, each rank's error and recall cover its own share of the heads"
             )
-        if gradients:
-            raise InputError("sequence parallelism has no gradients with radial attention; use torch.no_grad()")
+        if gradients and (self.sharding is None or self.sharding.ring_degree > 1):
+            way = PARALLELISM_OF_DIFFUSERS if self.sharding is None else RING_ATTENTION
+            raise InputError(why_unsupported([Use.GRADIENTS], [way]))
         if self.sharding is not None and has_step_cache(self.blocks[0]):
             raise InputError("a step cache could skip different steps on different ranks; call disable_cache()")
 

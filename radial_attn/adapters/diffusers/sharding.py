@@ -2,11 +2,15 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from radial_attn.adapters.diffusers.internals import context_parallel_group
 from radial_attn.adapters.diffusers.model_tree import find_modules
@@ -16,6 +20,9 @@ from radial_attn.families.family import Shard
 from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.parallel import Shards
 from radial_attn.parallel.peers import Peers
+
+# The hooks that average gradients, by tensor. They are kept outside the `Sharding`, which is pickled with its model.
+_averaging: WeakKeyDictionary["Sharding", WeakIdKeyDictionary] = WeakKeyDictionary()
 
 
 def shard_plan_of(family: Family) -> tuple[Shard, ...]:
@@ -65,7 +72,7 @@ class Sharding:
                     self._hooks.append(module.register_forward_pre_hook(hook.argument, with_kwargs=True))
 
     def remove(self) -> None:
-        for hook in self._hooks:
+        for hook in (*self._hooks, *_averaging.pop(self, {}).values()):
             hook.remove()
 
     def _hook_output(self) -> Any:
@@ -79,7 +86,19 @@ class Sharding:
         self.shards = Shards.of(grid.video_end, self.group) if 1 < ranks <= grid.video_end else None
         if ranks > 1:
             self._check_same_inputs([inputs["hidden_states"], inputs["encoder_hidden_states"]], device)
+        if self.shards is not None and torch.is_grad_enabled():
+            self._average_gradients([*self.transformer.parameters(), *tree_leaves(dict(inputs))])
         return self.shards
+
+    def _average_gradients(self, values: list[Any]) -> None:
+        """Every rank computes the whole loss, so the mean of the ranks' gradients is that of one process.
+
+        Averaging once more, as `DistributedDataParallel` does, changes nothing.
+        """
+        hooks = _averaging.setdefault(self, WeakIdKeyDictionary())
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad and value not in hooks:
+                hooks[value] = value.register_hook(partial(_mean_over_ranks, self.group))
 
     def _check_same_inputs(self, tensors: list[Tensor], device: torch.device) -> None:
         """Ranks with different noise would each denoise a part of another video, and nothing would fail."""
@@ -95,7 +114,11 @@ class Sharding:
             )
 
     def _gather(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output if self.shards is None else self.shards.gather(output)
+        shards = self.shards
+        output = output if shards is None else shards.gather(output)
+        if output.requires_grad:  # checkpointing runs this forward's blocks again, perhaps after other forwards
+            output.register_hook(lambda _: setattr(self, "shards", shards))
+        return output
 
 
 class _ShardHook:
@@ -122,7 +145,13 @@ class _ShardHook:
         return shards.take(value, self.cut.dim) if value.dim() > self.cut.dim else value
 
 
+def _mean_over_ranks(group: "dist.ProcessGroup | None", grad: Tensor) -> Tensor:
+    share = (grad / dist.get_world_size(group)).contiguous()
+    dist.all_reduce(share, group=group)
+    return share
+
+
 def _fingerprint(tensor: Tensor) -> Tensor:
     """The count, the norm and eight partial sums. Other noise moves a sum by about half the norm; rounding does not."""
-    flat = tensor.flatten().double()
+    flat = tensor.detach().flatten().double()
     return torch.stack([flat.new_tensor(len(flat)), flat.norm(), *(flat[start::8].sum() for start in range(8))])

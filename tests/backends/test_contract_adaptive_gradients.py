@@ -89,8 +89,8 @@ def attention(subject, density=0.3, **options):
     return functools.partial(adaptive_attention, density=density, backend=subject.name, **options)
 
 
-def check(subject, q, k, v, density=0.3, leading=0, trailing=0, kv_lengths=None, scale=0.2):
-    q, v = q + 0.5, v + 0.5 * k  # the mean query and the slope then count
+def check(subject, q, k, v, density=0.3, leading=0, trailing=0, kv_lengths=None, scale=0.2, view=torch.clone):
+    q, k, v = map(view, (q + 0.5, k, v + 0.5 * k))  # the mean query and the slope then count
     rule = AdaptiveRule(density, leading, trailing)
     parts = list(arrange(q, k, v, kv_lengths, rule, scale, BACKENDS[subject.name]))
     attend = attention(subject, density, leading=leading, trailing=trailing, kv_lengths=kv_lengths, scale=scale)
@@ -109,6 +109,7 @@ def test_any_length(ours, tokens, kv_tokens):
     check(ours, *ours.inputs(tokens, 1, DIM, kv_tokens=kv_tokens), leading=3)
 
 
+@pytest.mark.gpu
 def test_more_runs_than_the_kernels_fit_the_slope_on(ours):
     check(ours, *ours.inputs(130, 1, DIM, kv_tokens=17000), density=0.05)
 
@@ -142,10 +143,7 @@ def test_padding_gets_no_gradient_and_gives_none_whatever_it_holds(ours, length)
 
 @pytest.mark.parametrize("view", ["heads first", "fused", "unaligned"])
 def test_any_strides(ours, view):
-    inputs = ours.inputs(400, 2, DIM)
-    viewed = gradients(lambda *tensors: attention(ours)(*map(VIEWS[view], tensors)), inputs)
-    for got, want in zip(viewed, gradients(attention(ours), inputs), strict=True):
-        assert (got - want).norm() <= 0.1 * want.norm() if ON_GPU else torch.allclose(got, want)
+    check(ours, *ours.inputs(400, 2, DIM), view=VIEWS[view])
 
 
 def test_a_key_that_is_only_summarised_gets_a_gradient(ours):

@@ -216,7 +216,7 @@ def gradients(
     (_, tokens, heads, dim), count, tile = q.shape, summaries.k.shape[1], _TILE.value
     padded, tiles, (matrix, offset, size) = pad_head_dim(dim), triton.cdiv(tokens, tile), summaries.slope
     padding = 0, padded - dim
-    slope = F.pad(matrix, padding * 2).to(q.dtype).contiguous(), F.pad(offset, padding).contiguous(), size.contiguous()
+    slope = F.pad(matrix, padding * 2).to(q.dtype).contiguous(), F.pad(offset, padding).contiguous(), size.clone()
     tensors = q, out_grad, summaries.k.to(q.dtype), summaries.v.to(q.dtype)
     use_tma, own_terms = can_use_tma(arch, *tensors), torch.empty_like(terms)
     sources = [source(tensor, tile, padded, use_tma) for tensor in tensors]

@@ -11,6 +11,7 @@ from radial_attn.backends.machine import working_on
 from radial_attn.grid import ceil_div
 from radial_attn.layout.device_layout import DeviceLayout
 from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.compiling import compile_kernels
 from radial_attn.masks.adaptive.gradients import Record, gradients
 from radial_attn.masks.adaptive.kernels.method import BLOCK
 from radial_attn.masks.adaptive.rule import AdaptiveRule
@@ -57,6 +58,7 @@ def _forward_op(
     out, recall, record = q.new_empty(q.shape), _full_recall(q, measure), Record.blank(q, k, rule)
     with working_on(q.device):
         chosen = _backend(backend, q)
+        compile_kernels(q, k, v, kv_lengths, rule, scale, chosen)
         for part in arrange(q, k, v, kv_lengths, rule, scale, chosen):
             lse = part.attend(chosen, scale, out, needs_lse=True)
             assert lse is not None

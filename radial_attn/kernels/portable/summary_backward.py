@@ -231,8 +231,9 @@ def gradients(
 
     pieces = min(tiles, _SLOPE_PIECES)
     sums = tuple(terms.new_empty((pieces, *x.shape)) for x in slope)
+    warps = 8 if padded > 64 else 4  # as few as hold the matrix's gradient
     _slope[heads, pieces](
-        *sources[:2], own_terms, slope, q_grad, sums, *sizes[:2], **options, num_warps=8, num_stages=1
+        *sources[:2], own_terms, slope, q_grad, sums, heads, tokens, **options, num_warps=warps, num_stages=1
     )
     matrix_grad, offset_grad, size_grad = (x.sum(0) for x in sums)
     slope_grad = Slope(matrix_grad[:, :dim, :dim], offset_grad[:, :dim], size_grad)

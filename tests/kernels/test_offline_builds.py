@@ -76,3 +76,12 @@ def test_adaptive_attention_compiles_for_hopper():
         # The tree's widest launches have half the registers, and Triton 3.8 spills 184 bytes of the fit, which is one
         # short program for each head.
         assert kernel["stack"] <= (256 if kernel["name"] in ("_halve_large", "_fit") else 128), spec
+
+
+@pytest.mark.slow
+def test_the_gradients_of_adaptive_attention_compile():
+    for spec, kernel in build("hopper:90:bfloat16:128:128:training", "portable:86:bfloat16:128:128:training"):
+        assert kernel["shared"] <= SHARED_KIB[int(spec.split(":")[1])] * 1024, spec
+        assert not kernel["unused_barriers"], spec
+        if spec.startswith("hopper"):  # `_slope` visits each query only once, so its spills cost little
+            assert kernel["stack"] <= (512 if kernel["name"] == "_slope" else 128), (spec, kernel["name"])

@@ -34,7 +34,7 @@ def rehearse(call: Callable[[], object]) -> list[Any]:
     """Compile the kernels that `call` would launch, and return one for each launch. Other threads launch as usual."""
     import triton
 
-    kernels = []
+    kernels: list[Any] = []
 
     def compile_only(kernel: Any, *args: Any, **options: Any) -> Any:
         if not _rehearsing.get():

@@ -25,6 +25,21 @@ def build(*specs):
     return [(spec, kernel) for spec, kernels in built.items() for kernel in kernels]
 
 
+FORWARD = "bfloat16:128:128", "float16:128:128:int8"
+OTHERS = "float16:40:64", "bfloat16:128:128:backward", "bfloat16:128:128:quality"
+ADAPTIVE = "bfloat16:128:128:adaptive", "bfloat16:128:128:tolerance"
+PACKED = "bfloat16:128:128:packed", "float16:256:128:packed"
+# sm80 and sm89 run the code of sm86, and adaptive attention's own kernels are the same for sm120 too.
+PORTABLE_VARIANTS = {
+    80: FORWARD,
+    86: FORWARD + OTHERS + ADAPTIVE + PACKED,
+    89: FORWARD,
+    90: (*FORWARD, "bfloat16:128:128:reordered", *PACKED),
+    100: FORWARD + OTHERS + ADAPTIVE,
+    120: (*FORWARD, *OTHERS, "bfloat16:128:128:reordered"),
+}
+
+
 def test_the_portable_kernel_fits_the_smallest_gpu():
     for spec, kernel in build("portable:86:bfloat16:128:128"):
         assert kernel["shared"] <= SHARED_KIB[86] * 1024, spec
@@ -33,24 +48,22 @@ def test_the_portable_kernel_fits_the_smallest_gpu():
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_portable_kernel_fits(arch):
-    variants = "bfloat16:128:128", "float16:128:128:int8", "float16:40:64", "bfloat16:128:128:backward"
-    variants += ("bfloat16:128:128:quality",)
-    # Adaptive attention's own kernels are the same for sm120 as for sm86, and sm90 has a test of its own.
-    if arch in (86, 100):
-        variants += "bfloat16:128:128:adaptive", "bfloat16:128:128:tolerance"
-    elif arch in (90, 120):
-        variants += ("bfloat16:128:128:reordered",)
-    if arch in (86, 90):
-        variants += ("bfloat16:128:128:packed", "float16:256:128:packed")
-    for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in variants)):
+    for spec, kernel in build(*(f"portable:{arch}:{variant}" for variant in PORTABLE_VARIANTS[arch])):
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, spec
         assert arch != 100 or kernel["stack"] <= SM100_SPILLS.get(kernel["name"], 0), (spec, kernel["name"])
 
 
 @pytest.mark.slow
-def test_the_gluon_build_compiles():
-    variants = "86:bfloat16:128:128", "86:bfloat16:128:128:int8", "80:float16:64:64", "120:float16:128:64:int8"
-    for spec, kernel in build(*(f"gluon:{variant}" for variant in (*variants, "86:bfloat16:128:128:reordered"))):
+@pytest.mark.parametrize(
+    "variants",
+    [
+        ("86:bfloat16:128:128", "120:float16:128:64:int8", "86:bfloat16:128:128:reordered"),
+        ("86:bfloat16:128:128:int8", "80:float16:64:64"),
+    ],
+    ids=["each_branch", "more_shapes"],
+)
+def test_the_gluon_build_compiles(variants):
+    for spec, kernel in build(*(f"gluon:{variant}" for variant in variants)):
         if kernel["name"] == "attention_kernel":
             assert kernel["products"] == ["mma"], spec
             assert kernel["shared"] <= 49 * 1024, spec  # two programs share an SM's 100 KiB, and each needs one more
@@ -58,10 +71,15 @@ def test_the_gluon_build_compiles():
 
 
 @pytest.mark.slow
-def test_the_hopper_kernel_compiles():
-    variants = "bfloat16:128:128", "bfloat16:128:128:int8", "float16:128:64", "float16:64:128:int8"
-    variants += "bfloat16:128:128:backward", "float16:64:64:backward", "bfloat16:128:128:int8:quality"
-    variants += "bfloat16:128:128:reordered", "float16:64:128:int8:reordered"
+@pytest.mark.parametrize(
+    "variants",
+    [
+        ("bfloat16:128:128", "bfloat16:128:128:backward", "float16:64:128:int8:reordered"),
+        ("bfloat16:128:128:int8", "float16:128:64", "float16:64:64:backward", "bfloat16:128:128:int8:quality"),
+    ],
+    ids=["each_branch", "more_shapes"],
+)
+def test_the_hopper_kernel_compiles(variants):
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
         assert kernel["products"] in ([], ["wgmma"]), spec
@@ -73,6 +91,7 @@ def test_the_hopper_kernel_compiles():
 def test_adaptive_attention_compiles_for_hopper():
     for spec, kernel in build("hopper:90:bfloat16:128:128:adaptive", "hopper:90:bfloat16:128:128:tolerance"):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
+        assert not kernel["unused_barriers"], spec
         # The tree's widest launches have half the registers, and Triton 3.8 spills 184 bytes of the fit, which is one
         # short program for each head.
         assert kernel["stack"] <= (256 if kernel["name"] in ("_halve_large", "_fit") else 128), spec

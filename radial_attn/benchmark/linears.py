@@ -68,7 +68,5 @@ def measure_linears(
         errors |= errors_of(f"{format} linears")
     encoder.module, backend = plain, choose_backend("auto", encoder.problem).name  # `auto` itself may run dense
     runtime = Runtime(pattern="adaptive", density=_DENSITY, dense_steps=0, dense_layers=0, backend=backend)
-    errors |= errors_of(
-        f"adaptive attention, density {_DENSITY}", partial(runtime.attention, layer=0, grid=encoder.grid)
-    )
+    errors |= errors_of(f"adaptive at {_DENSITY}", partial(runtime.attention, layer=0, grid=encoder.grid))
     return LinearsResult(encoder.grid, errors, skipped)

@@ -152,7 +152,7 @@ def _show_linears(
     result = measure_linears(videos, encoder, size, device, say)
     title = f"The error of the last layer's output, at {result.grid.tokens:,} tokens on {machine}\n{ENCODER_NOTICE}"
     rows = [(name, *(f"{error:.3f}" for error in errors)) for name, errors in result.errors.items()]
-    typer.echo(table(title, [("", *map(typer.format_filename, (path.name for path in videos))), *rows], result.skipped))
+    typer.echo(table(title, [("", *map(typer.format_filename, (path.stem for path in videos))), *rows], result.skipped))
     return asdict(result)
 
 

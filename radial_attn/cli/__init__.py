@@ -12,6 +12,7 @@ from radial_attn.cli.bench import bench
 from radial_attn.cli.command import GroupedCommand
 from radial_attn.cli.compare import compare
 from radial_attn.cli.console import say, showing_progress
+from radial_attn.cli.distill import distill
 from radial_attn.cli.doctor import doctor
 from radial_attn.cli.estimate import estimate
 from radial_attn.cli.fidelity import fidelity
@@ -29,6 +30,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     compare: f'{_PROMPT} --also "--quality fast"',
     estimate: "--model wan2.2-a14b --steps 4 --guidance 1",
     finetune: "clips --model wan2.1-1.3b --frames 161 --output long",
+    distill: "--model wan2.1-1.3b --prompt-file prompts.txt --density 0.05 --output sparse",
     mask: "--model hunyuan --query 400,240,40",
     bench: "--shape wan-480p",
     fidelity: "--video clip.mp4 --only radial --only adaptive",

@@ -15,6 +15,7 @@ from radial_attn.backends import Problem, choose_backend
 from radial_attn.benchmark.video_metrics import Similarity, similarity
 from radial_attn.errors import InputError, true_or_false
 from radial_attn.generation.api import check_outputs, checked_prompt, named_prompts
+from radial_attn.generation.loading.lora.adapter import remove_distilled_loras
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import Job, make_job
@@ -78,6 +79,8 @@ def compare(
 ) -> Comparison:
     """Make one video with sparse and with dense attention, write them side by side, and measure the difference.
 
+    The dense video is made without any LoRA from `distill`.
+
     Args:
         prompt: What the video shows. Only the built-in model has a default.
         also: More settings to score against the same dense video, each as keywords of `apply`.
@@ -127,6 +130,7 @@ def _compare(
     # Dense runs last, so that a bad setting fails early and the baseline's time includes no kernel compilation.
     with saying_what_is_cut(runner.pipe, named_prompts(prompt, job)):
         runs = [runner.run(name, **vars(own.settings)) for name, own in zip(names, jobs, strict=True)]
+    remove_distilled_loras(runner.pipe, job.loras)
     dense = runner.run("dense", compile=job.settings.compile, **_DENSE)  # exact, whatever the others' backend
     twin = runner.rounded_otherwise(dense) if floor else None
 
@@ -186,7 +190,8 @@ def _name(settings: Mapping[str, Any], job: Job) -> str:
         changed.pop("quality", None)  # --pattern radial has overridden it
     words = [name.replace("_", " ") + ("" if value is True else f" {value}") for name, value in changed.items()]
     if not changed.keys() & {"pattern", "quality", "tolerance"}:
-        words.insert(0, f"quality {job.settings.quality}" if job.settings.quality else RADIAL)
+        method = RADIAL if job.settings.is_radial else str(job.settings.pattern)  # a LoRA may have brought it
+        words.insert(0, f"quality {job.settings.quality}" if job.settings.quality else method)
     return ", ".join(words)
 
 

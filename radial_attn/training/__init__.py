@@ -1,12 +1,12 @@
-"""Training a LoRA for longer video, as the command `finetune` does."""
+"""Training a LoRA for longer video or for sparser attention, as the commands `finetune` and `distill` do."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from radial_attn.training.api import TrainingResult, finetune
+    from radial_attn.training.api import TrainingResult, distill, finetune
 
-__all__ = ["TrainingResult", "finetune"]
+__all__ = ["TrainingResult", "distill", "finetune"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,33 +1,33 @@
-"""`finetune`: check everything, encode the clips, train, and report."""
+"""`finetune` and `distill`: check everything, fill the cache, train, and report."""
 
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator
 from tqdm import tqdm
 
+from radial_attn.adapters import apply
 from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.loading.checkpoint import open_model
+from radial_attn.generation.loading.components import load_model
 from radial_attn.generation.ranks import Ranks
 from radial_attn.runtime.report.report import Report
-from radial_attn.training.cache import Cache
-from radial_attn.training.dataset import Dataset, read_dataset
-from radial_attn.training.encoding import fill_cache
+from radial_attn.training.distillation import Distillation
+from radial_attn.training.flow_matching import FlowMatching
 from radial_attn.training.job import TrainingJob, make_training_job
-from radial_attn.training.options import TrainingOptions
+from radial_attn.training.options import DistillOptions, TrainingOptions
+from radial_attn.training.processes import deterministic_if, make_accelerator
 from radial_attn.training.run_folder import Progress, RunFolder
-from radial_attn.training.trainer import Trainer
+from radial_attn.training.trainer import Objective, Trainer, add_lora
 
 logger = logging.getLogger(__name__)
-_BARRIER_TIMEOUT = timedelta(hours=12)  # one process may have many clips to encode while the others have none
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class TrainingResult:
         report: What attention did in this call's steps. Like `step_seconds`, it is empty if none were left to do.
         step_seconds: The time of each step in this call.
         peak_gib: The most GPU memory that they used, or None.
-        held_out_loss: Before and after training, or None if no clip was held out.
+        held_out_loss: Before and after training, or None if nothing was held out. For `distill` it is the distance from
+            dense: the relative L2 error of the velocity.
     """
 
     lora: Path
@@ -72,25 +73,58 @@ def finetune(clips: str | os.PathLike[str], **options: Any) -> TrainingResult | 
         'pytorch_lora_weights.safetensors'
     """
     given, ranks = TrainingOptions.of(clips, **options), Ranks.from_environment()
-    job, folder = make_training_job(given, open_model(given.model), ranks), RunFolder(given.output)
-    cache = Cache(job)
-    dataset = read_dataset(job, cache, ranks)
+    job = make_training_job(given, open_model(given.model), ranks)
+    return _run(job, FlowMatching(job, given, ranks), ranks)
+
+
+def distill(prompt_file: str | os.PathLike[str], **options: Any) -> TrainingResult | None:
+    """Train a LoRA with which Wan or HunyuanVideo, run sparse, matches itself run dense. The same call resumes.
+
+    Args:
+        prompt_file: A text file with one prompt a line.
+        **options: The flags of `radial-attn distill`, with underscores, such as `model`, `density` and `steps`.
+
+    Returns:
+        The result. Under torchrun, every rank but the first gets None.
+
+    Raises:
+        InputError: An option, a prompt, the model or the output folder cannot be used.
+        RadialError: A result was not finite, or the GPU ran out of memory. The last checkpoint is kept.
+
+    Example:
+        >>> _ = Path("prompts.txt").write_text("a red ball")
+        >>> distill("prompts.txt", size="256x256x1", videos=1, sampling_steps=1, steps=1, output="sparse").size
+        (256, 256, 1)
+    """
+    given, ranks = DistillOptions.of(prompt_file, **options), Ranks.from_environment()
+    job = make_training_job(given, open_model(given.model), ranks)
+    return _run(job, Distillation(job, given, ranks), ranks)
+
+
+def _run(job: TrainingJob, objective: FlowMatching | Distillation, ranks: Ranks) -> TrainingResult | None:
+    options, folder = job.options, RunFolder(job.options.output)
     with ExitStack() as stack:
         if ranks.leads:
-            stack.enter_context(folder.held(cache.folder))
-        identity = {**job.identity(), **dataset.identity()}
+            stack.enter_context(folder.held(objective.cache.folder))
+        identity = {**job.identity(), **objective.identity()}
         progress = folder.progress(identity)
-        if progress and progress.step > given.steps:
+        if progress and progress.step > options.steps:
             raise InputError(f"the run in {str(folder.path)!r} has done {progress.step} steps; raise --steps")
         if ranks.leads:
-            logger.info("%s", _opening(job, dataset, progress))
+            logger.info("%s\n  %s", _opening(job, progress), objective.summary())
 
-        stack.enter_context(_training_mode(given.deterministic))
-        accelerator = _accelerator(job, ranks)
+        stack.enter_context(deterministic_if(options.deterministic))
+        accelerator = make_accelerator(job.placement.device, ranks)
         accelerator.wait_for_everyone()
-        fill_cache(job, cache, dataset.held_out + dataset.training, ranks)
-        accelerator.wait_for_everyone()
-        result = _train(Trainer(job, cache, accelerator), dataset, folder, identity, progress)
+        try:
+            objective.fill_cache()
+            accelerator.wait_for_everyone()
+            result = _train(job, objective, accelerator, folder, identity, progress)
+        except torch.OutOfMemoryError as error:
+            more = "" if job.record.distilled else ", or --tile-vae if it was encoding"
+            raise RadialError(
+                f"the GPU ran out of memory; try a smaller height or width, fewer frames{more}"
+            ) from error
         if ranks.count > 1:
             accelerator.wait_for_everyone()
             accelerator.end_training()
@@ -98,11 +132,18 @@ def finetune(clips: str | os.PathLike[str], **options: Any) -> TrainingResult | 
 
 
 def _train(
-    trainer: Trainer, dataset: Dataset, folder: RunFolder, identity: dict[str, Any], progress: Progress | None
+    job: TrainingJob,
+    objective: Objective,
+    accelerator: Accelerator,
+    folder: RunFolder,
+    identity: dict[str, Any],
+    progress: Progress | None,
 ) -> TrainingResult:
     """Train from `progress` to the last step."""
-    job, leads = trainer.job, trainer.accelerator.is_main_process
-    steps, device = job.options.steps, job.placement.device
+    steps, device, leads = job.options.steps, job.placement.device, accelerator.is_main_process
+    model = _with_lora(job)
+    handle = apply(model, **vars(job.settings))
+    trainer = Trainer(model, objective, accelerator, job.options.learning_rate)
 
     def save(progress: Progress) -> None:
         if leads:
@@ -111,7 +152,7 @@ def _train(
                 folder.save_lora(trainer.lora(), job.record, progress.step)
 
     if progress is None:
-        progress = Progress(0, trainer.held_out_loss(dataset.held_out))
+        progress = Progress(0, trainer.held_out_loss())
         save(progress)  # fail now if the disk is full
     else:
         trainer.restore(folder.load_state(), progress.step)
@@ -122,8 +163,8 @@ def _train(
     with tqdm(desc="Training", initial=progress.step, total=steps, unit="step", disable=not leads) as bar:
         for step in range(progress.step, steps):
             started = time.perf_counter()
-            trainer.handle.set_step(step, steps)
-            loss = trainer.step(step, dataset.training)  # reading the loss waits for the GPU
+            handle.set_step(step, steps)
+            loss = trainer.step(step, job.batch_size)  # reading the loss waits for the GPU
             seconds.append(time.perf_counter() - started)
             progress = replace(progress, step=step + 1)
             if progress.step % job.options.save_every == 0 and progress.step < steps:
@@ -132,47 +173,30 @@ def _train(
             bar.update()
     save(progress)
 
-    report, record = replace(trainer.handle.report(), model=job.checkpoint.preset.name), job.record
+    report, record = replace(handle.report(), model=job.checkpoint.preset.name), job.record
     peak = torch.cuda.max_memory_allocated(device) / 2**30 if seconds and device.type == "cuda" else None
-    before, after = progress.loss_before, trainer.held_out_loss(dataset.held_out)
+    before, after = progress.loss_before, trainer.held_out_loss()
     losses = None if before is None or after is None else (before, after)
+    if leads and losses and losses[1] > losses[0]:
+        warnings.warn(
+            "the LoRA does worse than no LoRA on what was held out; raise --steps, or start afresh with a lower "
+            "--learning-rate",
+            stacklevel=2,
+        )
     return TrainingResult(
         folder.lora, (record.height, record.width, record.frames), steps, report, seconds, peak, losses
     )
 
 
-def _opening(job: TrainingJob, dataset: Dataset, progress: Progress | None) -> str:
-    place, start = job.placement, f", from step {progress.step}" if progress else ""
-    return (
-        f"Tuning {job.checkpoint.preset.name} to {job.size} on {place.device}, {place.dtype}{start}\n"
-        f"  clips: {len(dataset.training)} to train on, {len(dataset.held_out)} held out"
-    )
+def _with_lora(job: TrainingJob) -> Any:
+    model, options = load_model(job.checkpoint, job.expert, job.placement.dtype), job.options
+    add_lora(model, job.training.layers, options.rank, options.seed)
+    if options.gradient_checkpointing:
+        model.enable_gradient_checkpointing()
+    return model.to(job.placement.device).train()
 
 
-def _accelerator(job: TrainingJob, ranks: Ranks) -> Accelerator:
-    on_cpus = ranks.count > 1 and job.placement.device.type == "cpu"
-    handlers = [
-        InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=_BARRIER_TIMEOUT),
-        DistributedDataParallelKwargs(broadcast_buffers=False),
-    ]
-    # The job has chosen the device and the precision, whatever accelerate's own configuration says.
-    return Accelerator(
-        device_placement=False, mixed_precision="no", dynamo_backend="no", cpu=on_cpus, kwargs_handlers=handlers
-    )
-
-
-@contextmanager
-def _training_mode(deterministic: bool) -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RadialError(
-            "the GPU ran out of memory; try a smaller height or width, fewer frames, or --tile-vae if it was encoding"
-        ) from error
-    finally:
-        if deterministic:
-            torch.use_deterministic_algorithms(before)
+def _opening(job: TrainingJob, progress: Progress | None) -> str:
+    name, place, start = job.checkpoint.preset.name, job.placement, f", from step {progress.step}" if progress else ""
+    what = f"Distilling {name} at" if job.record.distilled else f"Tuning {name} to"
+    return f"{what} {job.size} on {place.device}, {place.dtype}{start}"

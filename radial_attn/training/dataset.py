@@ -4,12 +4,13 @@ import hashlib
 import logging
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 from tqdm import tqdm
 
 from radial_attn.errors import InputError
 from radial_attn.generation.ranks import Ranks
-from radial_attn.training.cache import Cache
+from radial_attn.training.cache import ClipCache
 from radial_attn.training.clips import Clip, caption_of, check_video, digest_of, find_videos
 from radial_attn.training.job import TrainingJob
 
@@ -29,21 +30,23 @@ class Dataset:
         return {"clips": hashlib.sha256(repr(contents).encode()).hexdigest(), "held_out": len(self.held_out)}
 
 
-def read_dataset(job: TrainingJob, cache: Cache, ranks: Ranks) -> Dataset:
-    clips = sorted(_checked_clips(job, cache, ranks), key=lambda clip: (clip.digest, clip.caption))
+def read_dataset(folder: Path, job: TrainingJob, cache: ClipCache, ranks: Ranks) -> Dataset:
+    clips = sorted(_checked_clips(folder, job, cache, ranks), key=lambda clip: (clip.digest, clip.caption))
     videos = list(dict.fromkeys(clip.digest for clip in clips))  # a copy of a held-out clip must not be trained on
-    count = job.options.held_out
-    if count is None:
-        count = min(max(len(videos) // 10, 1), _MOST_HELD_OUT, len(videos) - 1)
-    if count >= len(videos):
-        raise InputError(f"--held-out {count} leaves none of the {len(videos)} different clips to train on; lower it")
-    aside = set(videos[:count])
+    aside = set(videos[: held_out_count(job.options.held_out, len(videos), "clips")])
     return Dataset([c for c in clips if c.digest not in aside], [c for c in clips if c.digest in aside])
 
 
-def _checked_clips(job: TrainingJob, cache: Cache, ranks: Ranks) -> list[Clip]:
+def held_out_count(asked: int | None, total: int, things: str) -> int:
+    count = min(max(total // 10, 1), _MOST_HELD_OUT, total - 1) if asked is None else asked
+    if count >= total:
+        raise InputError(f"--held-out {count} leaves none of the {total} different {things} to train on; lower it")
+    return count
+
+
+def _checked_clips(folder: Path, job: TrainingJob, cache: ClipCache, ranks: Ranks) -> list[Clip]:
     """Report every unusable clip at once, so that the user can fix them all before the next run."""
-    videos = find_videos(job.options.clips)
+    videos = find_videos(folder)
     clips, faults, slow = [], [], []
     quiet = None if ranks.leads else True  # None shows the bar on a terminal only
     for video, source in tqdm(videos.items(), "Checking", unit="clip", leave=False, disable=quiet):

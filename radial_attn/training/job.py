@@ -1,16 +1,16 @@
 """`TrainingJob`: the options with their defaults filled in, checked against the model before any weights load."""
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
 from radial_attn.adapters.diffusers.model_tree import EXPERTS
-from radial_attn.backends import check_backend
-from radial_attn.backends.base import Feature
+from radial_attn.backends import check_backend, choose_backend
+from radial_attn.backends.base import Feature, Problem
 from radial_attn.errors import InputError
-from radial_attn.families import FAMILIES
+from radial_attn.families import FAMILIES, Preset
 from radial_attn.families.family import Training
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.loading.lora.record import LoraRecord
@@ -20,12 +20,15 @@ from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import attention_settings
 from radial_attn.generation.request.placement import Placement, choose_placement
 from radial_attn.generation.request.sizes import check_size, picture_size, whole_latent_frames
+from radial_attn.grid import TokenGrid
 from radial_attn.masks import Use
 from radial_attn.runtime import Settings
-from radial_attn.training.options import TrainingOptions
+from radial_attn.training.options import DISTILLED_DENSITY, DistillOptions, SharedOptions, TrainingOptions
 from radial_attn.training.sampling import NoiseLevels
 
 _DENSE_STEPS = 2 / 50  # the warm-up that Radial Attention's authors use with such a LoRA
+_DECAY_FACTOR = 1.0  # likewise
+_RECORDED = ("pattern", "density", "decay_factor", "dense_layers", "block_size")
 _SAMPLED_BYTES = 2**20
 
 
@@ -33,7 +36,7 @@ _SAMPLED_BYTES = 2**20
 class TrainingJob:
     """`expert` is the name of the pipeline's component that is trained."""
 
-    options: TrainingOptions
+    options: SharedOptions
     checkpoint: Checkpoint
     training: Training
     placement: Placement
@@ -47,18 +50,11 @@ class TrainingJob:
     def size(self) -> str:
         return f"{self.record.height}x{self.record.width}x{self.record.frames}"
 
-    @property
-    def tile_vae(self) -> bool:
-        return self.checkpoint.family.loading.tile_vae if self.options.tile_vae is None else self.options.tile_vae
-
-    @property
-    def vae_dtype(self) -> torch.dtype:
-        return torch.float32 if "vae" in self.checkpoint.family.loading.float32 else self.placement.dtype
-
     def identity(self) -> dict[str, Any]:
         """The settings that must be unchanged for a run to resume, keyed by option name."""
-        mask = ("dense_layers", "decay_factor", "block_size")
+        mask = ("dense_layers", "density", "decay_factor", "block_size")
         return {
+            "command": self.options.command,
             "model": self.fingerprint(self.expert),
             **{name: getattr(self.record, name) for name in ("height", "width", "frames", "fps", "flow_shift")},
             **{name: getattr(self.options, name) for name in ("expert", "learning_rate", "rank", "seed")},
@@ -82,11 +78,13 @@ class TrainingJob:
         return digest.hexdigest()[:16]
 
 
-def make_training_job(options: TrainingOptions, checkpoint: Checkpoint, ranks: Ranks) -> TrainingJob:
+def make_training_job(options: SharedOptions, checkpoint: Checkpoint, ranks: Ranks) -> TrainingJob:
     preset, training = checkpoint.preset, checkpoint.family.training
     if training is None or checkpoint.pipeline_class != training.pipeline:
         able = " and ".join(family.name for family in FAMILIES.values() if family.training)
-        raise InputError(f"this model is a {checkpoint.pipeline_class}; finetune takes text-to-video {able} models")
+        raise InputError(
+            f"this model is a {checkpoint.pipeline_class}; {options.command} takes text-to-video {able} models"
+        )
     if method := trained_method(checkpoint, Options(), {}):
         raise InputError(f"this model was trained with {method.title}; give one that was trained with dense attention")
     placement = choose_placement(options.device, options.dtype, Offload.none, ranks)
@@ -96,26 +94,55 @@ def make_training_job(options: TrainingOptions, checkpoint: Checkpoint, ranks: R
     if batch_size % ranks.count:
         raise InputError(f"--batch-size must be a multiple of the {ranks.count} processes, not {batch_size}")
 
-    attention_settings({"pattern": options.pattern}).check_support(Use.GRADIENTS)
-    given = {
-        setting.name: getattr(options, setting.name) for setting in fields(Settings) if hasattr(options, setting.name)
-    }
-    settings = attention_settings({**given, "dense_steps": 0}).filled_from(preset.settings)
-    check_backend(settings.backend, Feature.GRADIENTS)
+    is_distilling = isinstance(options, DistillOptions)
+    settings = _settings(options, preset)
     placement.check_model(settings, preset)
-    frames = whole_latent_frames(options.frames or 2 * preset.frames - 1, preset)
+    frames = whole_latent_frames(options.frames or (preset.frames if is_distilling else 2 * preset.frames - 1), preset)
     height, width = picture_size(options.height, options.width, preset, None)
     check_size(height, width, frames, preset, settings)
+    if is_distilling:
+        settings = _surely_sparse(settings, preset, preset.grid(height, width, frames), placement)
 
     scheduler = checkpoint.scheduler
     shift = options.flow_shift or preset.shift or scheduler.get("flow_shift") or scheduler.get("shift") or 1.0
     expert, noise = _expert(options.expert, checkpoint, shift)
-    mask = {name: getattr(settings, name) for name in ("pattern", "decay_factor", "dense_layers", "block_size")}
-    attention = None if settings.always_dense else {**mask, "dense_steps": _DENSE_STEPS, "dense_last_steps": 0}
-    record = LoraRecord(
-        attention, height, width, frames, float(options.fps or preset.fps), shift, expert if options.expert else None
-    )
+    mask = {name: value for name in _RECORDED if (value := getattr(settings, name)) is not None}
+    schedule = {"dense_steps": 0 if is_distilling else _DENSE_STEPS, "dense_last_steps": 0}
+    attention = None if settings.always_dense else mask | schedule
+    fps = float((isinstance(options, TrainingOptions) and options.fps) or preset.fps)
+    record = LoraRecord(attention, height, width, frames, fps, shift, expert if options.expert else None, is_distilling)
     return TrainingJob(options, checkpoint, training, placement, settings, record, noise, expert, batch_size)
+
+
+def _settings(options: SharedOptions, preset: Preset) -> Settings:
+    attention_settings({"pattern": options.pattern}).check_support(Use.GRADIENTS)
+    given = {
+        setting.name: getattr(options, setting.name) for setting in fields(Settings) if hasattr(options, setting.name)
+    }
+    settings = attention_settings({**given, "dense_steps": 0})
+    if settings.density is None and settings.decay_factor is None:
+        if isinstance(options, TrainingOptions) and settings.is_radial:
+            settings = replace(settings, decay_factor=_DECAY_FACTOR)
+        elif isinstance(options, DistillOptions) and settings.pattern == "adaptive":
+            settings = replace(settings, density=DISTILLED_DENSITY)
+    check_backend(settings.backend, Feature.GRADIENTS)
+    return settings.filled_from(preset.settings)
+
+
+def _surely_sparse(settings: Settings, preset: Preset, grid: TokenGrid, placement: Placement) -> Settings:
+    """Distilling through dense attention teaches nothing. So this names the backend, as `auto` may run dense."""
+    config, selector, block = preset.config, settings.mask.prepare(grid, settings), settings.block_size
+    if selector.density >= 1:
+        raise InputError(
+            f"attention skips nothing at {grid.tokens:,} tokens with these settings, so there is nothing to learn; "
+            "lower --density, or give a larger size"
+        )
+    if (settings.dense_layers or 0) >= config["num_layers"] + config.get("num_single_layers", 0):
+        raise InputError("--dense-layers covers every layer, so there is nothing to learn; lower it")
+    problem = Problem(placement.device, placement.dtype, config["attention_head_dim"], block, block)
+    for feature in (Feature.GRADIENTS, *selector.needs(settings)):
+        problem = problem.needing(feature, True)
+    return replace(settings, backend=choose_backend(settings.backend, problem).name)
 
 
 def _expert(number: int | None, checkpoint: Checkpoint, shift: float) -> tuple[str, NoiseLevels]:

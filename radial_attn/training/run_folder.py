@@ -17,6 +17,13 @@ from radial_attn.io.tensor_files import read_record, read_tensors, write_tensors
 
 STATE_VERSION = 1
 _AFRESH = "choose another --output to start afresh"
+# The entries of a run's identity that are hashes, and so say nothing themselves.
+_DIFFERENCES = {
+    "model": "another model",
+    "teacher": "another model",
+    "clips": "other clips or captions",
+    "prompts": "other prompts",
+}
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,12 @@ class RunFolder:
             return None
         record = read_record(self.state_file, STATE_VERSION, "checkpoint", _AFRESH) or {}
         if not {"run", "step", "loss_before"} <= record.keys():
-            raise InputError(f"{str(self.state_file)!r} is not a checkpoint of finetune; {_AFRESH}")
+            raise InputError(f"{str(self.state_file)!r} is not a training checkpoint; {_AFRESH}")
+        run = {"command": "finetune", **record["run"]}  # the first checkpoints did not name their command
         for name, value in identity.items():
-            if (earlier := record["run"].get(name)) != value:
-                vague = {"model": "another model", "clips": "other clips or captions"}
-                what = vague.get(name, f"{flag_name(name)} {earlier}")
+            if (earlier := run.get(name)) != value:
+                flag = f"no {flag_name(name)}" if earlier is None else f"{flag_name(name)} {earlier}"
+                what = f"radial-attn {earlier}" if name == "command" else _DIFFERENCES.get(name, flag)
                 raise InputError(f"the run in {str(self.path)!r} was started with {what}; keep to that, or {_AFRESH}")
         self.load_state()  # find a damaged checkpoint before the model loads
         return Progress(record["step"], record["loss_before"])

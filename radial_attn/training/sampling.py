@@ -12,10 +12,10 @@ def seeded(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "big"))
 
 
-def clip_for(seed: int, sample: int, clips: int) -> int:
-    """The index of the clip for a training sample. The clips are reshuffled in each epoch."""
-    epoch, place = divmod(sample, clips)
-    return int(torch.randperm(clips, generator=seeded("order", seed, epoch))[place])
+def example_for(seed: int, sample: int, examples: int) -> int:
+    """The index of the example for a training sample. The examples are reshuffled in each epoch."""
+    epoch, place = divmod(sample, examples)
+    return int(torch.randperm(examples, generator=seeded("order", seed, epoch))[place])
 
 
 @dataclass(frozen=True)

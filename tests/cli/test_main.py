@@ -13,7 +13,7 @@ from radial_attn.families import PRESETS
 def test_help_imports_no_heavy_library():
     code = (
         "import sys; from radial_attn.cli import main\n"
-        "commands = 'generate', 'compare', 'finetune', 'mask', 'bench', 'doctor'\n"
+        "commands = 'generate', 'compare', 'finetune', 'distill', 'mask', 'bench', 'doctor'\n"
         "assert not any(main(words) for words in ([], ['--version'], *([name, '-h'] for name in commands)))\n"
         "assert not {'torch', 'numpy', 'diffusers', 'transformers', 'matplotlib'} & set(sys.modules)"
     )
@@ -22,7 +22,7 @@ def test_help_imports_no_heavy_library():
     assert "--dense-steps" in done.stdout and "--query" in done.stdout
 
 
-@pytest.mark.parametrize("command", ["generate", "compare", "finetune", "mask", "bench"])
+@pytest.mark.parametrize("command", ["generate", "compare", "finetune", "distill", "mask", "bench"])
 def test_help_groups_the_flags_and_gives_an_example_and_the_presets(cli, command):
     text = cli(command, "--help").out
     headings = re.findall(r"^(\w.*):$", text, re.MULTILINE)

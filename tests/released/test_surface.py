@@ -16,6 +16,7 @@ FROZEN = {release: json.loads((DATA / name).read_bytes()) for release, name in F
 APPLIED_LATER = {
     **dict.fromkeys(("generate", "compare", "estimate"), ("--pattern",)),
     **dict.fromkeys(("mask", "fidelity"), ("--output", "-o")),
+    "finetune": ("--decay-factor", "--decay_factor"),
 }
 # In `adaptive_attention`, a density of None is still 0.15 unless there is a tolerance, which was added later.
 SAME_MEANING = {("density", "0.15", "None")}

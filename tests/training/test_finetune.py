@@ -11,20 +11,21 @@ import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from accelerate import Accelerator
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
 from radial_attn.cli import main
 from radial_attn.training import encoding, trainer
-from radial_attn.training.clips import Clip, digest_of
-from radial_attn.training.sampling import NoiseLevels, clip_for
+from radial_attn.training.sampling import NoiseLevels, example_for
 from tests import tiny
 
 LORA = "pytorch_lora_weights.safetensors"
@@ -60,8 +61,8 @@ def test_it_learns_a_lora_that_stock_diffusers_loads(finetune, saved, trainers, 
     caption = Path("clips/0.txt").read_text()
     pipe(caption, height=32, width=32, num_frames=5, num_inference_steps=1, guidance_scale=1.0, output_type="latent")
     with torch.no_grad():
-        assert torch.allclose(pipe.transformer(**seen)[0], trained.transformer(**seen)[0], atol=1e-5)
-    for name, cached in load_file(trained.cache.text(caption)).items():  # training saw what generation passes
+        assert torch.allclose(pipe.transformer(**seen)[0], trained.model(**seen)[0], atol=1e-5)
+    for name, cached in load_file(trained.objective.cache.text(caption)).items():  # training saw what generation passes
         assert torch.equal(cached.float(), seen[name]), name
 
 
@@ -85,8 +86,8 @@ def test_a_model_that_knows_the_clip_has_no_loss(finetune, trainers):
     """The scheduler's own step, with the velocity that has no loss, must land on the clip."""
     finetune("--steps 1")
     (trained,) = trainers
-    clip = Clip(Path(), digest_of(Path("clips/0.mp4")), Path("clips/0.txt").read_text())
-    latents, _ = trained.cache.load(clip)
+    (clip,) = trained.objective.dataset.held_out
+    latents, _ = trained.objective.cache.load(clip)
 
     def oracle(hidden_states, timestep, **_):
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
@@ -96,8 +97,8 @@ def test_a_model_that_knows_the_clip_has_no_loss(finetune, trainers):
         assert torch.allclose(landed, latents, atol=1e-5)
         return (velocity,)
 
-    trained.transformer = oracle
-    assert trained.held_out_loss([clip]) < 1e-9
+    trained.model = oracle
+    assert trained.held_out_loss() < 1e-9
 
 
 def test_generate_takes_its_defaults_from_the_lora(finetune, generate):
@@ -134,16 +135,16 @@ def test_each_expert_trains_on_its_own_noise_levels(finetune, generate, trainers
     finetune(model="wan22").assert_refused("--expert 1")
     for expert in "12":
         assert finetune("--cache cache --expert", expert, "-o", expert, model="wan22").status == 0
-    high, low = (trained.job.noise for trained in trainers)
+    high, low = (trained.objective.job.noise for trained in trainers)
     assert high.sigma(0) == pytest.approx(0.7) == low.sigma(1) and low.sigma(0.5) < 0.7 < high.sigma(0.5)
-    assert torch.equal(trainers[1].transformer.proj_out.weight, tiny.wan22().transformer_2.proj_out.weight)
+    assert torch.equal(trainers[1].model.proj_out.weight, tiny.wan22().transformer_2.proj_out.weight)
     assert generate("--lora 1 --lora-2 2", model="wan22").status == 0
     generate("--lora 2", model="wan22").assert_refused("give it as --lora-2")
 
 
 def test_draws():
     assert NoiseLevels(3).sigma(0.5) == pytest.approx(3 * 0.5 / (1 + 2 * 0.5))  # the sampler's shift of the median
-    passes = np.array([clip_for(0, sample, 7) for sample in range(21)]).reshape(3, 7)
+    passes = np.array([example_for(0, sample, 7) for sample in range(21)]).reshape(3, 7)
     assert (np.sort(passes) == np.arange(7)).all() and len({tuple(order) for order in passes}) == 3
 
 
@@ -172,9 +173,11 @@ def killed_while_saving(words, threads):
     main(words)
 
 
-def as_rank(words, rank, port):
+def as_rank(first, words, rank, port):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    with mock.patch.object(Accelerator, "end_training"):  # the second command needs the same process group
+        assert main(first) == 0
     with Path(f"rank{rank}.log").open("w") as log, contextlib.redirect_stdout(log):
         sys.exit(main(words))
 
@@ -197,11 +200,14 @@ def test_a_killed_run_resumes_to_the_same_result(finetune, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.slow
-def test_two_processes_train_as_one_does(finetune):
+def test_two_processes_train_as_one_does(finetune, distill):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    assert run_apart(*((as_rank, finetune.words("--batch-size 4 -o shared"), rank, port) for rank in "01")) == [0, 0]
+    brief = "--batch-size 2 --sampling-steps 1 --learning-rate 0.001 --no-gradient-checkpointing"
+    commands = distill.words(brief, "-o two"), finetune.words("--batch-size 4 -o shared")
+    assert run_apart(*((as_rank, *commands, rank, port) for rank in "01")) == [0, 0]
+    assert distill(brief, "-o one").status == 0 and torch.allclose(weights("two"), weights("one"), atol=1e-4)
     alone = finetune("--batch-size 4")
     assert torch.allclose(weights("shared"), weights("lora"), atol=1e-4)
     assert losses(replace(alone, out=Path("rank0.log").read_text())) == pytest.approx(losses(alone), rel=1e-4)

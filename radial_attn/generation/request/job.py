@@ -127,11 +127,13 @@ def make_job(options: Options, ranks: Ranks) -> Job:
     settings = attention_settings(options.settings)
     loras = given_loras(options, checkpoint)
     if record := _lora_record(checkpoint, loras):
+        if record.is_adaptive and settings.pattern is not None and settings.is_radial:
+            record = replace(record, attention=None)  # `radial` then means the model's own mask, not the LoRA's pattern
         checkpoint = replace(checkpoint, preset=record.over(checkpoint.preset))
     preset = checkpoint.preset
     ring_degree = check_ring_degree(options.ring_degree, ranks.count)
     needs_radial = ring_degree > 1 or (record is not None and record.attention is not None)
-    if settings.warmup_density is not None or not needs_radial:
+    if not (record and record.is_adaptive) and (settings.warmup_density is not None or not needs_radial):
         settings = settings.or_default_level()
     block_size = {**preset.settings, **options.settings}.get("block_size", settings.block_size)
     settings = replace(settings.filled_from(preset.settings), block_size=block_size)
@@ -215,7 +217,7 @@ def _read_clip(options: Options, frames: int, preset: Preset) -> tuple[list[Imag
 
 
 def _lora_record(checkpoint: Checkpoint, loras: list[Lora]) -> LoraRecord | None:
-    """A LoRA from `finetune` brings the size and the mask that it was trained with."""
+    """A LoRA from `finetune` or `distill` brings the size and the attention that it was trained with."""
     records = []
     for lora in loras:
         if (record := LoraRecord.read(lora.file)) is None:

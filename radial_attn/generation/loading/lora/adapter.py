@@ -14,6 +14,7 @@ from torch import Tensor
 
 from radial_attn.generation.loading.lora.changes import Change, Changes
 from radial_attn.generation.loading.lora.file import LoraFile
+from radial_attn.generation.loading.lora.record import LoraRecord
 from radial_attn.generation.loading.weights.filling import writable_weight
 from radial_attn.generation.loading.weights.finder import WeightFinder
 from radial_attn.generation.loading.weights.fit import known_cause
@@ -111,6 +112,13 @@ def load_loras(pipe: Any, loras: tuple[Lora, ...]) -> None:
                 scales[f"adapter{number}"] = lora.scale
         if scales:
             getattr(pipe, expert).set_adapters(list(scales), list(scales.values()))
+
+
+def remove_distilled_loras(pipe: Any, loras: tuple[Lora, ...]) -> None:
+    """Undo `load_loras` for those from `distill`. With dense attention they would only add an error of their own."""
+    for number, lora in enumerate(loras):
+        if (record := LoraRecord.read(lora.file)) and record.distilled:
+            getattr(pipe, lora.expert).delete_adapters(f"adapter{number}")
 
 
 def _check(changes: Changes, model_name: str, packed: Mapping[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""The settings that `finetune` stores in a LoRA's metadata, and that `generate` then uses as defaults."""
+"""The settings that training stores in a LoRA's metadata, and that `generate` then uses as defaults."""
 
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -14,7 +14,10 @@ LORA_VERSION = 1
 
 @dataclass(frozen=True)
 class LoraRecord:
-    """`attention` holds keywords of `apply`, or None after dense training. `expert` is None unless there are two."""
+    """`attention` holds keywords of `apply`, or None after dense training. `expert` is None unless there are two.
+
+    A `distilled` LoRA only makes up for what that attention skips. Its file alone has that entry.
+    """
 
     attention: dict[str, Any] | None
     height: int
@@ -23,6 +26,7 @@ class LoraRecord:
     fps: float
     flow_shift: float
     expert: str | None
+    distilled: bool = False
 
     def __post_init__(self) -> None:
         for name in ("height", "width", "frames"):
@@ -36,12 +40,17 @@ class LoraRecord:
         """None for a LoRA that another tool made."""
         record = read_record(file, LORA_VERSION, "LoRA", "check that the file is whole")
         try:
-            return None if record is None else cls(**{field.name: record[field.name] for field in fields(cls)})
-        except (KeyError, TypeError, InputError) as error:
+            known = {field.name for field in fields(cls)}
+            return None if record is None else cls(**{name: record[name] for name in record.keys() & known})
+        except (TypeError, InputError) as error:
             raise InputError(f"the LoRA {str(file)!r} has damaged radial settings ({one_line(error)})") from error
 
+    @property
+    def is_adaptive(self) -> bool:
+        return self.attention is not None and not Settings(**self.attention).is_radial
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value is not False}
 
     def over(self, preset: Preset) -> Preset:
         """The preset with this LoRA's settings as its defaults."""

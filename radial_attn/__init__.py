@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from radial_attn.ops.attention import sparse_attention
     from radial_attn.ops.packed import packed_attention
     from radial_attn.runtime import Runtime
-    from radial_attn.training import finetune
+    from radial_attn.training import distill, finetune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "apply",
     "chunk_blocks",
     "compare",
+    "distill",
     "finetune",
     "generate",
     "load_trained",
@@ -59,7 +60,7 @@ _HOMES = {
     "ops.attention": ("sparse_attention",),
     "ops.packed": ("packed_attention",),
     "runtime": ("Runtime",),
-    "training": ("finetune",),
+    "training": ("distill", "finetune"),
 }
 
 old_pickles.register_modules()

@@ -15,6 +15,7 @@ from PIL import Image
 
 from radial_attn.cli import main
 from tests import tiny
+from tests.benchmark.test_fidelity import CLIP, encoder  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = sorted(path.stem for path in EXAMPLES.glob("*.py"))
@@ -42,7 +43,7 @@ def rows_of(text):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_example_is_run_here_and_imports_public_names(name):
     assert f"test_{name}" in globals()
-    if name in ("quality_time", "ring_scaling"):  # these are benchmarks of the package's own parts
+    if name in ("distill_vjepa", "quality_time", "ring_scaling"):  # benchmarks of the package's own parts
         return
     for node in ast.walk(ast.parse((EXAMPLES / f"{name}.py").read_bytes())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("radial_attn"):
@@ -106,6 +107,22 @@ def test_quality_builtin(run, capsys):
     rows = rows_of(capsys.readouterr().out)
     assert rows["dense"][0] == float("inf") > rows["far-field"][0] > rows["plain"][0]
     assert rows["fast-fixed"][3] == pytest.approx(rows["fast"][3], abs=0.02) and rows["fast"][3] < 0.95
+
+
+@pytest.mark.slow
+def test_distill_builtin(run, capsys):
+    flags = "--seeds 1 --frames 1 --sampling-steps 1 --videos 1 --held-out 1 --steps 1 --learning-rate 0.003"
+    run("distill_builtin", "run", *flags.split())
+    without, with_lora = rows_of(capsys.readouterr().out)["mean"]
+    assert without != with_lora and all(10 < psnr < 100 for psnr in (without, with_lora))
+
+
+@pytest.mark.slow
+def test_distill_vjepa(run, capsys, encoder):  # noqa: F811
+    flags = "--size 64 64 4 --stretches 2 --stride 1 --steps 2 --learning-rate 0.001"
+    run("distill_vjepa", "--videos", CLIP, CLIP, "--encoder", encoder, *flags.split())
+    before, after = re.search(r"(\S+) before, (\S+) after", capsys.readouterr().out).groups()
+    assert 0 < float(after) < float(before)
 
 
 @pytest.mark.slow

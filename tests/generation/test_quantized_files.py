@@ -106,6 +106,12 @@ def test_a_note_may_be_nested_in_the_header_and_leave_out_the_usual_group(read):
     assert (found.unpacked(torch.float32) - weight).norm() < 0.01 * weight.norm()
 
 
+def test_the_rows_scales_may_lie_in_one_row(read):
+    values, scales = noise(16, 32).to(torch.float8_e4m3fn), noise(1, 16)
+    weight = read({"a.weight": values, "a.weight_scale": scales})["a.weight"]
+    assert torch.equal(weight.unpacked(torch.float32), values.float() * scales.t())
+
+
 def test_awqs_smoothing_scales_the_inputs(read):
     (tensors, meant), smoothing, inputs = quantize(noise(16, 32), "int8"), torch.rand(32) + 0.5, noise(5, 32)
     layer = QuantizedLinear(read(tensors | {"a.pre_quant_scale": smoothing})["a.weight"].packed, None)

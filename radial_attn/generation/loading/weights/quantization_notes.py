@@ -117,6 +117,8 @@ def _packed(layer: str, format: str, values: Tensor, scales: dict[str, Tensor], 
 
     blocks = scales["weight_scale"] if format in BLOCK_SIZES else None
     scale = scales.get("weight_scale" if blocks is None else "weight_scale_2", torch.ones(()))
+    if scale.shape == (1, len(values)) and scale.numel() != values[0].numel():  # if square, it may be for the columns
+        scale = scale.t()
     is_by_row = blocks is None and scale.dim() > 0 and scale.numel() == len(scale) == len(values)
     require(scale.dtype in _SCALE_TYPES and (scale.numel() == 1 or is_by_row), "has no scale for a tensor or a row")
     scale = scale.float().reshape(() if scale.numel() == 1 else (-1, *[1] * (values.dim() - 1)))

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import accelerate
 import peft
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import radial_attn
 from radial_attn import InputError
@@ -42,6 +44,10 @@ def wan(device="cpu"):
 
 def error(found, want):
     return float((found.float() - want).norm() / want.norm())
+
+
+def add_lora(model, **config):
+    model.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False, **config))
 
 
 def names_of_quantized(model):
@@ -95,17 +101,55 @@ def test_a_tokens_result_does_not_depend_on_how_the_tokens_are_split(format, mon
 
 
 @both_formats
-def test_a_lora_is_the_same_before_and_after_and_is_never_merged_into_bytes(format):
+def test_a_lora_is_the_same_before_and_after(format):
     (before, run), after = wan(), wan()[0]
     radial_attn.quantize_linears(after, format, device="cpu")
     without = run(after)
     for model in (before, after):
         torch.manual_seed(1)
-        model.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False))
+        add_lora(model)
     radial_attn.quantize_linears(before, format, device="cpu")
     assert error(run(after), run(before)) < error(without, run(before)) / 4
-    with pytest.raises(RuntimeError, match="must match the size"):
-        after.fuse_lora(safe_fusing=True)
+    assert after.blocks[0].attn1.to_v.lora_A.default.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("method", ["fuse_lora", "unfuse_lora", "fuse_qkv_projections", "save_pretrained"])
+def test_what_needs_the_sixteen_bit_weights_is_refused_and_changes_nothing(method, tmp_path):
+    (model, run), pipe = wan(), tiny.wan()
+    add_lora(model)
+    if method == "unfuse_lora":
+        model.fuse_lora()
+    radial_attn.quantize_linears(model, device="cpu")
+    want, pipe.transformer = run(model), pickle.loads(pickle.dumps(model))
+    calls = {
+        "fuse_lora": lambda: pipe.fuse_lora(lora_scale=0.3),
+        "unfuse_lora": pipe.unfuse_lora,
+        "fuse_qkv_projections": pipe.transformer.fuse_qkv_projections,
+        "save_pretrained": lambda: pipe.save_pretrained(tmp_path),
+    }
+    with pytest.raises(InputError, match=f"^{method} needs the 16-bit weights"):
+        calls[method]()
+    assert torch.equal(run(pipe.transformer), want) and not list(tmp_path.glob("transformer/*"))
+
+
+@both_formats
+def test_a_second_call_changes_nothing_and_a_backward_pass_names_the_cause(format):
+    model, run = wan()
+    radial_attn.quantize_linears(model, format, device="cpu")
+    want = run(model)
+    radial_attn.quantize_linears(model, format, device="cpu")
+    with torch.enable_grad():
+        found = run(model)
+        assert torch.equal(found, want)
+        with pytest.raises(InputError, match="train without quantize_linears"):
+            found.sum().backward()
+
+
+def test_blocks_that_torch_compile_has_wrapped_are_quantised():
+    model = wan()[0]
+    model.blocks[1] = torch.compile(model.blocks[1], backend="eager")
+    radial_attn.quantize_linears(model, device="cpu")
+    assert names_of_quantized(model) == list(block_linears(model))
 
 
 @both_devices
@@ -160,6 +204,7 @@ def offloaded_by_group(model):
         (lambda model: accelerate.cpu_offload(model, CPU), "int8", "before you turn that on"),
         (offloaded_by_group, "int8", "before you turn that on"),
         (lambda model: model.blocks[1].to(torch.float8_e4m3fn), "int8", "torch.float8_e4m3fn weights again"),
+        (lambda model: add_lora(model, use_dora=True), "int8", "a DoRA needs the 16-bit weights"),
         (lambda model: delattr(model, "blocks"), "int8", "has no list of blocks"),
     ],
 )
@@ -206,9 +251,23 @@ def test_a_slow_back_end_is_named(monkeypatch, format, arch, cuda, cause):
     assert cause in fault if cause else fault is None
 
 
-def test_the_trial_notices_a_wrong_product(monkeypatch):
-    monkeypatch.setattr(products, "product", lambda inputs, *_: inputs)
-    assert "wrong results" in products.why_trial_fails("fp8", CPU, torch.bfloat16, by_row=True)
+@both_formats
+@pytest.mark.parametrize("fault", ["no bias", "one row's scale"])
+def test_the_trial_notices_a_wrong_product(monkeypatch, format, fault):
+    def wrong(inputs, weight, bias, right=products.product):
+        if fault == "no bias":
+            return right(inputs, weight, None)
+        return right(inputs, replace(weight, scale=weight.scale[0].repeat(len(bias), 1)), bias)
+
+    monkeypatch.setattr(products, "product", wrong)
+    assert "wrong results" in products.why_trial_fails(format, CPU, torch.bfloat16, by_row=True)
+
+
+def test_a_files_fp8_is_summed_in_float32_as_in_comfyui():
+    weight, inputs = products._trial_weight(torch.randn(16, 32), "fp8", by_row=False), torch.randn(3, 32).bfloat16()
+    graph = make_fx(lambda inputs: products.product(inputs, weight, None))(inputs).graph
+    (call,) = graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm.default)
+    assert not call.normalized_arguments(None, normalize_to_only_use_kwargs=True).kwargs["use_fast_accum"]
 
 
 @pytest.mark.gpu

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -20,13 +21,16 @@ FORMATS = ("int8", "fp8")
 _CONVERTIBLE = ("fp8", "fp8 E5M2")  # rounding these again adds little to their error
 # Modulation is cheap and sensitive. LoRA matrices and SLA's projection are small.
 _LEFT_ALONE = ("norm", "mod", "adaln", "lora_", "proj_l")
+# These take the weights for numbers. They would fail halfway, or replace a checkpoint with one that cannot load.
+_CALL_FIRST = ("fuse_lora", "fuse_qkv_projections", "save_pretrained")
 
 
 def quantize_linears(model: Any, format: str = "int8", *, device: torch.device | str | None = None) -> None:
     """Run the linear layers of a transformer's blocks in 8 bits, in place. It changes the video, and cannot be undone.
 
-    Weights and activations each get a scale for each row. LoRAs stay in their own precision, and may be loaded before
-    or after. Call it before you turn on offloading.
+    Weights and activations each get a scale for each row. LoRAs are not quantised, and may be loaded before
+    or after. Call it before you turn on offloading. The model then refuses `fuse_lora`, `unfuse_lora`,
+    `fuse_qkv_projections` and `save_pretrained`.
 
     Args:
         model: A transformer, or a pipeline, whose transformers are all changed.
@@ -52,6 +56,7 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
     if device.type == "cpu":
         warnings.warn(f"on a CPU, {format} linears show what they do to the result, and gain no speed", stacklevel=2)
     for transformer, own in chosen:
+        _refuse_later_calls(transformer)
         for name in list(own):  # each 16-bit weight is freed as soon as it is replaced
             transformer.set_submodule(name, quantized(own.pop(name), format, device))
 
@@ -69,7 +74,7 @@ def check_device(format: str, device: torch.device, dtype: torch.dtype) -> None:
 def check_packings(format: str, packings: Collection[str]) -> None:
     """Raise if weights that are quantised in one of these ways cannot be given this format."""
     if others := sorted(set(packings) - {format, *_CONVERTIBLE}):
-        raise InputError(f"{format} linears would quantise {others[0]} weights again; give an fp8 or a 16-bit file")
+        raise InputError(f"{format} linears would quantise {others[0]} weights again; start from fp8 or 16 bits")
 
 
 def layers_to_quantize(model: nn.Module, format: str) -> dict[str, nn.Linear]:
@@ -77,7 +82,7 @@ def layers_to_quantize(model: nn.Module, format: str) -> dict[str, nn.Linear]:
     layers = {
         name: layer
         for name, layer in block_linears(model).items()
-        if not any(word in name for word in _LEFT_ALONE)
+        if not any(word in name.replace("_orig_mod", "") for word in _LEFT_ALONE)  # torch.compile adds that part
         and kept.isdisjoint(name.split("."))
         and has_product(format, layer.out_features, layer.in_features)
     }
@@ -85,6 +90,10 @@ def layers_to_quantize(model: nn.Module, format: str) -> dict[str, nn.Linear]:
         raise InputError(f"{type(model).__name__} has no list of blocks with linear layers to quantise")
     if is_group_offloaded(model) or any(layer.weight.is_meta or "forward" in vars(layer) for layer in layers.values()):
         raise InputError("the linear layers are offloaded or hooked; call quantize_linears before you turn that on")
+    if any("lora_magnitude_vector" in name for name, _ in model.named_parameters()):
+        raise InputError(
+            "a DoRA needs the 16-bit weights; call fuse_lora and unload_lora_weights before quantize_linears"
+        )
     check_packings(format, set(filter(None, map(_packing, layers.values()))))
     return layers
 
@@ -92,14 +101,14 @@ def layers_to_quantize(model: nn.Module, format: str) -> dict[str, nn.Linear]:
 def quantized(layer: nn.Linear, format: str, device: torch.device) -> QuantizedLinear:
     """A layer that multiplies in this format, where `layer` is. Values that are already in the format are kept."""
     home = layer.weight.device
-    if isinstance(layer, QuantizedLinear) and layer.format == format:
+    if not isinstance(layer, QuantizedLinear):
+        weight = Packed.of(layer.weight.detach().to(device), format)
+    elif layer.format == format:
         weight = replace(layer.packed, scale=layer.packed.scale.expand(layer.out_features, 1))
     else:
-        layer.to(device)
-        dense = layer.packed.unpacked(torch.float32) if isinstance(layer, QuantizedLinear) else layer.weight.detach()
-        weight = Packed.of(dense, format)
+        weight = Packed.of(layer.to(device).packed.unpacked(torch.float32), format)
     new = QuantizedLinear(weight, layer.bias).to(home).train(layer.training)
-    new.quantizes_inputs = True
+    new.quantizes_inputs, new.compute_dtype = True, getattr(layer, "compute_dtype", layer.weight.dtype)
     return new
 
 
@@ -126,6 +135,18 @@ def block_linears(model: nn.Module) -> dict[str, nn.Linear]:
         for name, layer in blocks.named_modules(prefix=path)
         if isinstance(layer, nn.Linear)
     }
+
+
+def _refuse_later_calls(model: nn.Module) -> None:
+    for method in _CALL_FIRST:
+        setattr(model, method, partial(_refuse, method))
+    for layer in model.modules():
+        if getattr(layer, "merged_adapters", None):  # PEFT would forget that it is fused, fail, and then add it twice
+            vars(layer)["unmerge"] = partial(_refuse, "unfuse_lora")
+
+
+def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError(f"{method} needs the 16-bit weights; call it before quantize_linears")
 
 
 def _packing(layer: nn.Linear) -> str | None:

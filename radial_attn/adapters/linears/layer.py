@@ -1,6 +1,6 @@
 """`QuantizedLinear`: a linear layer with a `Packed` weight."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from radial_attn.adapters.linears.formats import Packed
 from radial_attn.adapters.linears.products import has_product, product
+from radial_attn.errors import InputError
 
 
 class QuantizedLinear(nn.Linear):
@@ -19,7 +20,10 @@ class QuantizedLinear(nn.Linear):
     Attributes:
         is_full_precision: Whether it is meant to be unpacked and multiplied in the inputs' dtype on every device.
         quantizes_inputs: Whether it multiplies in its own format. Otherwise it is unpacked for each call.
+        compute_dtype: The dtype that PEFT gives a new LoRA. Without one, a LoRA may stay in float32, which is slow.
     """
+
+    compute_dtype: torch.dtype | None = None
 
     def __init__(self, weight: Packed, bias: Any, is_full_precision: bool = False) -> None:
         rows, columns = weight.shape
@@ -47,6 +51,8 @@ class QuantizedLinear(nn.Linear):
         if not self.quantizes_inputs or inputs.numel() == 0:
             return F.linear(inputs, self.packed.unpacked(inputs.dtype), bias)
         outputs = product(inputs.reshape(-1, self.in_features), self.packed, bias)
+        if not torch.compiler.is_compiling() and outputs.requires_grad:
+            outputs.register_hook(_refuse_gradients)
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
     def unpacked(self, dtype: torch.dtype) -> nn.Linear:
@@ -56,6 +62,10 @@ class QuantizedLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}, quantizes_inputs={self.quantizes_inputs}"
+
+
+def _refuse_gradients(gradient: Tensor) -> NoReturn:
+    raise InputError("layers that round their inputs have no gradients; train without quantize_linears")
 
 
 def _bits(scale: Tensor | None, dtype: torch.dtype) -> nn.Parameter | None:

@@ -18,7 +18,7 @@ _OLDEST_GPU = {
 _KITCHEN_CUDA = 13
 _MOST_ELEMENTS = 2**31 - 1  # a long video's activations have more, which a kernel with 32-bit offsets cannot address
 _NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
-_TRIAL_WIDTH, _TRIAL_ERROR = 256, 0.25  # rounding the inputs to NVFP4, the coarsest format, gives an error of 0.1
+_TRIAL_WIDTH, _TRIAL_ERROR = 256, 0.25  # rounding the inputs to NVFP4, the coarsest format, errs by less than 0.1
 
 
 def has_product(format: str, rows: int, columns: int) -> bool:
@@ -35,9 +35,11 @@ def product(inputs: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
             inputs, weight.format, weight.values, weight.scale, weight.block_scales, weight.group, bias
         )
     # This stays in plain torch, so that torch.compile fuses the quantisation into the operation before it.
-    values, scale = to_fp8(inputs.contiguous(), by_row=weight.scale.dim() > 0)
+    by_row, dtype = weight.scale.dim() > 0, inputs.dtype
+    values, scale = to_fp8(inputs.contiguous(), by_row)
     columns = weight.values.view(torch.float8_e4m3fn).t()
-    return torch._scaled_mm(values, columns, scale, weight.scale.t(), bias, out_dtype=inputs.dtype, use_fast_accum=True)
+    # Fast sums lose bits along a row. Only `quantize_linears` scales by row; a file gets float32 sums, as in ComfyUI.
+    return torch._scaled_mm(values, columns, scale, weight.scale.t(), bias, out_dtype=dtype, use_fast_accum=by_row)
 
 
 @functools.cache
@@ -56,6 +58,9 @@ def why_trial_fails(format: str, device: torch.device, dtype: torch.dtype, by_ro
     """Compare a small product with that of the unpacked weight, so that a failure shows before any real work."""
     generator = torch.Generator().manual_seed(0)
     inputs, weight = torch.randn(2, _TRIAL_WIDTH, _TRIAL_WIDTH, generator=generator, device="cpu")
+    # With rows of unequal sizes, and products about as large as the bias, a wrong scale or a lost bias shows.
+    sizes = torch.logspace(-1, 0, _TRIAL_WIDTH, device="cpu")[:, None]
+    inputs, weight = inputs * sizes.flip(0), weight * sizes / 4
     try:
         with working_on(device):
             inputs, packed = inputs.to(device, dtype), _trial_weight(weight.to(device), format, by_row)

@@ -5,6 +5,7 @@ import pickle
 from types import SimpleNamespace
 
 import accelerate
+import diffusers
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -78,6 +79,29 @@ def test_with_the_patch_and_another_feature(feature, recwarn):
     handles[1].remove()
     undo.close()
     assert torch.equal(generate(chunked, **VIDEO), stock) and seen[-1] == 240
+
+
+def cache_cross_attention(pipe):
+    """It would hand one chunk's output to the next."""
+    settings = {"cross_attention_block_skip_range": 2, "cross_attention_timestep_skip_range": (0, 1001)}
+    config = diffusers.PyramidAttentionBroadcastConfig(**settings, current_timestep_callback=lambda: 500)
+    pipe.transformer.enable_cache(config)
+
+
+def offload_layers(pipe):
+    """With a stream, each layer is fetched by the one that ran before it, so none may run twice in a forward."""
+    group_offload(pipe, offload_type="leaf_level")
+
+
+@pytest.mark.parametrize("feature", [cache_cross_attention, offload_layers])
+def test_a_block_runs_whole_if_its_layers_expect_one_call_in_a_forward(feature):
+    plain, chunked = tiny.wan(), tiny.wan()
+    chunk_blocks(chunked)
+    seen = tokens_seen_by(chunked.transformer.blocks[1].ffn)
+    for pipe in (plain, chunked):
+        feature(pipe)
+    assert_same(generate(chunked, **VIDEO), generate(plain, **VIDEO))
+    assert set(seen) == {240}
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8"])

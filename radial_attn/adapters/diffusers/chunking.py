@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from radial_attn.adapters.diffusers.internals import has_step_cache, is_group_offloaded
 from radial_attn.adapters.diffusers.model_tree import find_modules, transformers_of
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, built_in_family
@@ -28,7 +29,8 @@ def chunk_blocks(pipe: Any) -> ExitStack:
     """Lower a Wan model's peak memory, by running all of each block but its self-attention on chunks of the tokens.
 
     Call it before you turn on offloading or a step cache, and before or after `apply`. Forwards that are compiled, have
-    gradients, or have fewer than 16,000 tokens run whole.
+    gradients, or have fewer than 16,000 tokens run whole. So does a block with diffusers' leaf-level offloading, or
+    with a cache on a layer other than its self-attention.
 
     Args:
         pipe: A pipeline, or a bare transformer.
@@ -90,7 +92,7 @@ class ChunkedForward:
         names = list(inspect.signature(forward).parameters)[1:]
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         tokens = given[self.arguments[0]].shape[1]
-        if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2:
+        if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2 or self._has_layers_that_run_once():
             return forward(self.block, *args, **kwargs)
         chunks = [dict(given) for _ in range(count)]
         for name in self.arguments:
@@ -99,6 +101,11 @@ class ChunkedForward:
                     chunk[name] = part
         outputs = _Relay(self.block, self.attention, chunks).run_next()
         return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts, 1), *outputs)
+
+    def _has_layers_that_run_once(self) -> bool:
+        """A layer's cache would give one chunk another's output, and prefetching would not fetch a layer twice."""
+        layers = (layer for name, layer in self.block.named_children() if name != self.attention)
+        return any(is_group_offloaded(layer) or any(map(has_step_cache, layer.modules())) for layer in layers)
 
 
 class _Relay:

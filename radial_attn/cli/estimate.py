@@ -10,6 +10,7 @@ from radial_attn.cli.command import Flags, flag, with_flags
 from radial_attn.cli.console import say, table
 from radial_attn.cli.flags import ATTENTION, DEVICE, JSON_FILE, QUALITY, RUN, parse_steps, pop_run_flags, preset_with
 from radial_attn.errors import InputError
+from radial_attn.families import PRESETS
 from radial_attn.generation.options import Dtype, Offload
 from radial_attn.io.files import check_writable, write_json
 
@@ -23,6 +24,7 @@ _MEMORY_BASIS = (
     "This is what torch allocates, and a card needs a few GiB more. Activations come from running one block with no "
     "data; attention's and the decoder's memory are scaled from an H200's. LoRAs and image encoders are left out."
 )
+_UNMEASURED = "their time has not been measured, and generate prints it for your GPU"
 _FLAGS: dict[str, Flags] = {
     "Main options": {"quality": QUALITY, "model": flag(str | None, "The name of a preset."), **RUN},
     "Attention": ATTENTION,
@@ -71,6 +73,11 @@ def estimate(
 
     if model is None:
         raise InputError("give --model the name of a preset; `radial-attn estimate --help` lists them")
+    if "/" in model or (model not in PRESETS and Path(model).is_dir()):
+        raise InputError(
+            f"estimate takes the name of a preset, not the checkpoint {model!r}; give its architecture, from "
+            f"`radial-attn estimate --help`, unless it was trained with VSA or SLA, as FastWan was: {_UNMEASURED}"
+        )
     preset = preset_with(model, pop_run_flags(flags))
     settings = _named_settings(parse_steps(flags))
     if weight_bits is not None and not 1 <= weight_bits <= 32:
@@ -147,10 +154,13 @@ def _print_memory(conditions: str, memories: dict[str, dict[str, float | None]])
 def _named_settings(flags: dict[str, Any]) -> dict[str, Any]:
     from radial_attn.generation.request.job import attention_settings
     from radial_attn.masks.adaptive.levels import LEVELS
+    from radial_attn.masks.trained import TrainedMask
 
     given = {name: value for name, value in flags.items() if value is not None}
     if given.keys() & {"quality", "tolerance", "pattern", "density", "decay_factor", "block_size", "warmup_density"}:
         settings = attention_settings(given)
+        if isinstance(settings.mask, TrainedMask):
+            raise InputError(f"estimate covers neither VSA nor SLA: {_UNMEASURED}")
         settings = settings.or_default_level() if "warmup_density" in given else settings
         if settings.tolerance is not None:
             return {f"tolerance {settings.tolerance:g}": settings}

@@ -80,9 +80,6 @@ class TrainedSelector(Selector):
         super().__init__(block_size, kept / blocks)
         self.mask, self.kept = mask, kept
 
-    def estimated_seconds(self, dense_seconds: float, head_tokens: int) -> float:
-        raise InputError(f"the time of {self.mask.title} has not been measured; generate prints it for your GPU")
-
 
 def top_blocks(scores: Tensor, count: int) -> Tensor:
     """A boolean mask of the `count` highest scores in each row."""

@@ -1,7 +1,9 @@
 """FastWan's and TurboDiffusion's checkpoints, as tiny ones in the same layouts."""
 
 import math
+import pickle
 import shutil
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +17,7 @@ from torch._dynamo.utils import counters
 
 import radial_attn
 from radial_attn import InputError
+from radial_attn.generation.loading.weights.pth_file import read_pth
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import make_job
@@ -162,6 +165,28 @@ def test_a_saved_pipeline_keeps_its_weights_and_its_sampler(load, tmp_path):
     assert type(again.scheduler) is type(pipe.scheduler) and again.config.boundary_ratio == 0.1
 
 
+def test_a_pickled_pipeline_starts_from_the_same_noise(load):
+    radial_attn.apply(pipe := load("sla"))
+    call = {**CALL, "num_frames": 1, "prompt_embeds": TEXT, "num_inference_steps": 2}
+    pipes = pipe, pickle.loads(pickle.dumps(pipe))
+    assert torch.equal(*(own(generator=torch.Generator().manual_seed(0), **call).frames for own in pipes))
+
+
+def rezipped(source, target, change=lambda name, content: content):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+
+
+def test_a_compressed_pth_with_transposed_storage_gives_the_same_weights(turbo, tmp_path):
+    want = torch.load(turbo)
+    torch.save({name: t.mT.contiguous().mT if t.dim() == 2 else t for name, t in want.items()}, tmp_path / "a.pth")
+    rezipped(tmp_path / "a.pth", tmp_path / "b.pth")
+    got = {name: weight.stored for name, weight in read_pth(tmp_path / "b.pth").items()}
+    torch.testing.assert_close(got, want, atol=0, rtol=0)
+    assert all(tensor.is_contiguous() for tensor in got.values())  # safetensors saves no other
+
+
 def test_fastvideos_own_names_load(load, saved, tmp_path):
     want, state = load("sla").transformer.state_dict(), {}
     renames = "attn1.proj_l>attn1.attn_impl.proj_l attn1.to_>to_ attn1.norm_>norm_ to_out.0>to_out net.0.proj>fc_in "
@@ -218,6 +243,17 @@ def test_a_file_on_the_hub_is_recognised_once_it_is_downloaded(saved, tmp_path, 
     save_file(trained.as_turbodiffusion(tiny.wan_transformer()), hub_folder(tmp_path, "a/b") / "c.safetensors")
     job = planned(model=saved("wan"), transformer="hf://a/b/c.safetensors")
     assert (job.settings.pattern, job.settings.dense_steps, job.arguments["guidance_scale"]) == ("sla", 0, 1)
+    assert planned(model=saved("wan"), transformer="hf://a/b/c.safetensors", density=0.01).settings.pattern == "sla"
+
+
+def test_a_files_header_says_which_method_a_density_is_for_before_its_download(saved, monkeypatch):
+    headers = {"sla": trained.as_turbodiffusion(tiny.wan_transformer()), "dense": tiny.wan_transformer().state_dict()}
+    monkeypatch.setattr(
+        huggingface_hub, "parse_safetensors_file_metadata", lambda _, f, **__: mock.Mock(tensors=headers[Path(f).stem])
+    )
+    for name, cause in {"sla": "could not be fetched", "dense": "density 0.01 is out of reach"}.items():
+        with pytest.raises(InputError, match=cause):
+            planned(model=saved("wan"), transformer=f"hf://a/b/{name}.safetensors", density=0.01)
 
 
 def test_a_folder_of_bin_files_is_refused_rather_than_run_without_the_weights(fastwan, tmp_path):
@@ -241,12 +277,18 @@ def test_what_cannot_run_is_refused_by_name_before_loading(cli, fastwan, turbo, 
     torch.save({**whole, "extra": Payload()}, "code.pth")
     torch.save([1], "list.pth")
     Path("cut.pth").write_bytes(turbo.read_bytes()[:999])
+    torch.save({name: tensor.to("meta") for name, tensor in whole.items()}, "meta.pth")
+    torch.save(whole, "old.pth", _use_new_zipfile_serialization=False)
+    rezipped(turbo, "index.pth", lambda name, content: content[:-1] if name.endswith(".pkl") else content)
     for flags, cause in {
         "--transformer quant.pth": "give the file without -quant",
         "--transformer part.pth": "lacks 2 of the model's weights, such as blocks.1.attn1.proj_l",
         "--transformer code.pth": "could run code",
         "--transformer list.pth": "no dict of named tensors",
         "--transformer cut.pth": "check that its download is whole",
+        "--transformer index.pth": "it is damaged",
+        "--transformer old.pth": "since torch 1.6",
+        "--transformer meta.pth": "has no values",
         f"--transformer {fastwan / WEIGHTS}": "does not say whether it was distilled",
         "--pattern vsa": "has no to_gate_compress",
     }.items():
@@ -260,7 +302,8 @@ def test_what_cannot_run_is_refused_by_name_before_loading(cli, fastwan, turbo, 
     }.items():
         cli("generate", SMALL, "--model", fastwan, flags).assert_refused(cause)
     cli("compare", SMALL, "--model", fastwan).assert_refused("does not imitate it")
-    cli("estimate --model wan2.1-1.3b --pattern vsa").assert_refused("has not been measured")
+    for model in ("wan2.1-1.3b --pattern vsa", "FastVideo/FastWan2.1-T2V-1.3B-Diffusers", fastwan):
+        cli("estimate --model", model).assert_refused("VSA")
     with pytest.raises(InputError, match="no weights of VSA or SLA"):
         radial_attn.load_trained(saved("wan"))
     assert not Path("ran").exists()

@@ -5,6 +5,7 @@ Both go as diffusers' LCM does: a step predicts the clean video, and adds fresh 
 
 import math
 import zlib
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -90,12 +91,11 @@ class RCMScheduler(FewStepScheduler):
 
 def scale_first_noise(pipe: Any) -> None:
     """Make a Wan pipeline with rCM's sampler follow `init_noise_sigma`, as it does not by itself."""
-    if not isinstance(getattr(pipe, "scheduler", None), RCMScheduler):
-        return
-    prepare = pipe.prepare_latents
+    if isinstance(getattr(pipe, "scheduler", None), RCMScheduler):
+        pipe.prepare_latents = partial(_scaled_latents, pipe)  # unlike a closure, this is copied and pickled with it
 
-    def prepare_scaled(*args: Any, **kwargs: Any) -> Any:
-        prepared, scale = prepare(*args, **kwargs), getattr(pipe.scheduler, "init_noise_sigma", 1.0)
-        return prepared * scale if isinstance(prepared, Tensor) else (prepared[0] * scale, *prepared[1:])
 
-    pipe.prepare_latents = prepare_scaled
+def _scaled_latents(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = type(pipe).prepare_latents(pipe, *args, **kwargs)
+    scale = getattr(pipe.scheduler, "init_noise_sigma", 1.0)
+    return prepared * scale if isinstance(prepared, Tensor) else (prepared[0] * scale, *prepared[1:])

@@ -40,9 +40,15 @@ def trained_method(
 def _names(checkpoint: Checkpoint, expert: str, options: Options) -> Collection[str] | None:
     if (source := getattr(options, expert)) is None:
         return names_in(checkpoint.folder / expert) or _names_on_hub(checkpoint, expert)
-    if Path(source).is_file() or source.lower().endswith(".pth"):  # other downloads wait until all else is checked
-        with suppress(FileFault):
-            return read_stored([find_file(flag_name(expert), source)]).weights.keys()
+    if (hub := HubPath.parse(source)) and not Path(source).is_file() and not source.lower().endswith(".pth"):
+        # The download can wait until all else is checked, unless a density would be checked against the wrong method.
+        if options.settings.get("density") is None:
+            return None
+        if hub.file.endswith(".safetensors"):
+            with suppress(InputError):
+                return hub.tensor_names(hub.file)
+    with suppress(FileFault):
+        return read_stored([find_file(flag_name(expert), source)]).weights.keys()
     return None
 
 

@@ -104,7 +104,8 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
     text, job = checked_prompt(prompt, given), make_job(given, ranks)
     watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
     if given.choices and job.settings.tolerance is None:
-        raise InputError("--choices draws what the heads choose under a tolerance; give --quality or --tolerance")
+        fix = "leave it out" if job.settings.mask.needs_layer else "give --quality or --tolerance"
+        raise InputError(f"--choices draws what the heads choose under a tolerance; {fix}")
     endings = {flag: f"-{flag}.png" for flag in ("query", "choices") if getattr(given, flag)}
     with ExitStack() as stack:
         path = given.output or Path(_OUTPUT)

@@ -298,6 +298,8 @@ def test_what_cannot_run_is_refused_by_name_before_loading(cli, fastwan, turbo, 
         "--flow-shift 3": "leave out --flow-shift",
         "--pattern dense": "trained with VSA",
         "--dense-steps 1": "trained with VSA",
+        "--decay-factor 0.5": "decay_factor does not apply",
+        "--choices": "leave it out",
         "--video clip.mp4": "from text or an image",
     }.items():
         cli("generate", SMALL, "--model", fastwan, flags).assert_refused(cause)

@@ -1,4 +1,4 @@
-"""`chunk_blocks`: all of a block but its self-attention runs on a quarter of the tokens at a time.
+"""`chunk_blocks`: all of a block but its self-attention runs on up to four chunks of the tokens, in turn.
 
 Outside self-attention, a block treats each token alone. So the block's own `forward` can run on a chunk, if its
 self-attention still sees every token. When one chunk reaches self-attention, it starts the next chunk from within that

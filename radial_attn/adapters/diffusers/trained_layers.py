@@ -59,7 +59,8 @@ def settings_for(mask: TrainedMask, heads: int, given: Settings) -> Settings:
         )
     if given.pattern is not None and given.mask != mask:
         raise InputError(f"this model was trained with {mask.title}, and runs only that; leave out the pattern")
-    return replace(given, pattern=mask.name, density=given.density or mask.published_density(heads))
+    named = replace(given, pattern=mask.name)  # checked on its own, so that no error blames a density that is not given
+    return replace(named, density=given.density or mask.published_density(heads))
 
 
 def check_method(model: Any, mask: object) -> None:

@@ -12,7 +12,7 @@ from radial_attn.errors import InputError, RadialError
 from radial_attn.generation.options import Dtype, Offload, Options, Scheduler
 
 _COMPONENTS = {
-    "transformer": "A .safetensors or .gguf file that replaces the transformer: a path or hf://OWNER/REPOSITORY/FILE.",
+    "transformer": "A .safetensors, .gguf or .pth file in place of the transformer: a path or hf://OWNER/REPOSITORY/FILE.",
     "transformer_2": "Like --transformer, for Wan 2.2's low-noise expert.",
     "text_encoder": "Like --transformer, for the text encoder. ComfyUI's files work.",
     "text_encoder_2": "Like --text-encoder, for HunyuanVideo's CLIP.",

@@ -206,8 +206,8 @@ def _check_device_layout(layout: DeviceLayout, q: Tensor, k: Tensor) -> None:
             raise InputError(f"{name} must be [{batch}, {tensor.shape[2]}, {tensor.shape[1]}] on {q.device}")
 
 
-def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+def needs_gradients(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

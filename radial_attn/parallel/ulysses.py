@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from radial_attn.errors import InputError
+from radial_attn.ops.attention import needs_gradients
 from radial_attn.parallel.peers import Peers
 
 _Range = tuple[int, int]
@@ -84,6 +85,9 @@ class Shards:
                 f"q, k and v must have one shape, with at least this rank's {self.size} tokens; "
                 f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
             )
+        if torch.compiler.is_dynamo_compiling() and needs_gradients(q, k, v):
+            # Each rank's compiler would merge or move the exchanges of the backward pass in its own way.
+            return _uncompiled(self.attend, attention, q, k, v, cuts, on_every_rank)
         segments, text = list(pairwise([0, *cuts, sum(self.sizes)])), q.shape[1] - self.size
         heads = deal(q.shape[2], len(self.sizes) // len(segments))
         q, k, v = (self._to_heads(tensor, heads, segments) for tensor in (q, k, v))
@@ -128,13 +132,18 @@ class Shards:
     def _all_to_all(self, parts: list[Tensor], counts: list[int]) -> Tensor:
         """Send `parts[r]` to rank `r`, and return the `counts[r]` numbers from each rank `r`, end to end."""
         sizes = [part.numel() for part in parts]
-        if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
+        if needs_gradients(*parts):
             return _Exchange.apply(torch.cat([part.flatten() for part in parts]), sizes, counts, self.group)
         sent, start = parts[0].new_empty(sum(sizes)), 0
         for part in parts:
             sent[start : start + part.numel()].view(part.shape).copy_(part)
             start += part.numel()
         return _exchange(sent, sizes, counts, self.group)
+
+
+@torch.compiler.disable
+def _uncompiled(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    return function(*args)
 
 
 def _exchange(sent: Tensor, sizes: list[int], counts: list[int], group: "dist.ProcessGroup | None") -> Tensor:

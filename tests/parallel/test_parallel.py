@@ -139,9 +139,19 @@ def test_pipelines_equal_one_process(tmp_path):
     run(3, pipelines, tmp_path)
 
 
+def compiled_with_gradients():
+    """One head leaves a rank with none, and a compiler would merge that rank's empty exchanges."""
+    compiled()
+    shards, generator = Shards.of(5), torch.Generator().manual_seed(0)
+    q, k, v = (x.requires_grad_() for x in torch.randn(3, 1, shards.size, 1, 4, generator=generator))
+    attend = torch.compile(lambda *tensors: shards.attend(torch.addcmul, *tensors) * 1, backend="aot_eager")
+    got, want = (torch.autograd.grad(f(q, k, v).square().sum(), (q, k, v)) for f in (attend, torch.addcmul))
+    assert_same(torch.cat(got), torch.cat(want))
+
+
 @pytest.mark.slow
 def test_compiled_blocks(tmp_path):
-    run(2, compiled, tmp_path)
+    run(2, compiled_with_gradients, tmp_path)
 
 
 def refusals():

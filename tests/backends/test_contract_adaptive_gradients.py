@@ -123,17 +123,19 @@ def test_grouped_heads_in_several_groups_with_text_and_padding(ours, monkeypatch
 @pytest.mark.parametrize(
     "subject", [KERNELS, pytest.param(Subject("triton", torch.float16), marks=pytest.mark.slow)], ids=["wide", "half"]
 )
-def test_the_kernels_with_grouped_heads_text_and_padding(subject):
+def test_the_kernels_with_grouped_heads_text_and_padding(subject, monkeypatch):
+    for name, pieces in (("_SUMMARY_PIECES", 2), ("_SLOPE_PIECES", 3)):  # a program then sums several tiles
+        monkeypatch.setattr(f"radial_attn.kernels.portable.summary_backward.{name}", pieces)
     heads = 2 if subject is KERNELS else 1
     q, k, v = subject.inputs(430, heads, kv_heads=1, dim=20)
     q[:, 50] *= 40  # it is left out of the moments
     check(subject, q, k, v, leading=7, trailing=20, kv_lengths=lengths(300 if subject is KERNELS else 420))
 
 
-@pytest.mark.parametrize("length", [420, 300, 100, 0])
-def test_padding_gets_no_gradient_and_gives_none_whatever_it_holds(ours, length):
-    inputs, attend = ours.inputs(440, 1, DIM), attention(ours, trailing=40, kv_lengths=lengths(length))
-    check(ours, *inputs, trailing=40, kv_lengths=lengths(length))
+@pytest.mark.parametrize(("length", "density"), [(420, 0.3), (300, 0.3), (100, 0.3), (0, 0.3), (420, 1.0)])
+def test_padding_gets_no_gradient_and_gives_none_whatever_it_holds(ours, length, density):
+    inputs, attend = ours.inputs(440, 1, DIM), attention(ours, density, trailing=40, kv_lengths=lengths(length))
+    check(ours, *inputs, density, trailing=40, kv_lengths=lengths(length))
     wanted = gradients(attend, inputs, rows=length)[1:]
     for x in inputs:
         x[:, length:] = math.nan

@@ -32,12 +32,21 @@ def attend_with_gradients(
 ) -> tuple[Tensor, Tensor]:
     """The output and the recall, as `attend_adaptively` returns them, for a rule with no tolerance."""
     if rule.is_dense(q.shape[1], k.shape[1]):
-        full = q.new_ones((1, 1, ceil_div(q.shape[1], BLOCK), ceil_div(k.shape[1], BLOCK)), dtype=torch.bool)
-        layout = DeviceLayout(full, q.shape[1], BLOCK, k.shape[1])
-        return sparse_attention(q, k, v, layout, kv_lengths, scale, backend), _full_recall(q, measure)
+        return _dense(q, k, v, kv_lengths, scale, backend), _full_recall(q, measure)
     numbers = rule.density, rule.leading, rule.trailing
     out, recall, *_ = _forward_op(q, k, v, kv_lengths, *numbers, scale, backend, measure)
     return out, recall
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, scale: float, backend: str) -> Tensor:
+    full = q.new_ones((1, 1, ceil_div(q.shape[1], BLOCK), ceil_div(k.shape[1], BLOCK)), dtype=torch.bool)
+    arguments = k, v, DeviceLayout(full, q.shape[1], BLOCK, k.shape[1]), kv_lengths, scale, backend
+    if kv_lengths is None or q.shape[1] != k.shape[1]:
+        return sparse_attention(q, *arguments)
+    # A NaN in a padding query would reach the gradient of every key.
+    padding = torch.arange(q.shape[1], device=q.device) >= kv_lengths[:, None]
+    unused = padding[..., None, None] & ~q.isfinite().all(3, keepdim=True)
+    return sparse_attention(q.masked_fill(unused, 0), *arguments).masked_fill(unused, torch.nan)
 
 
 @planning_op("radial_attn::adaptive_attention_forward")

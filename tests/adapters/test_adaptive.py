@@ -119,5 +119,5 @@ def test_a_setting_that_does_not_apply_is_refused_by_name(settings, cause):
 def test_gradients_are_refused_under_a_tolerance():
     model = tiny.wan_transformer()
     radial_attn.apply(model, **ADAPTIVE, tolerance=0.03)
-    with pytest.raises(InputError, match="adaptive attention, which tolerance runs, has no gradients"):
+    with pytest.raises(InputError, match=r"^tolerance has no gradients; replace it by the pattern 'adaptive'"):
         model(**inputs_for(model))

@@ -35,7 +35,10 @@ class AdaptiveMask(Mask):
         chooser = "quality" if settings.quality else None if settings.tolerance is None else "tolerance"
         subject = "adaptive attention" + (f", which {chooser} runs," if chooser else "")
         fix = f"leave out {chooser or 'that pattern'} to get the radial mask"
-        return [Support(subject, TOLERANCE.uses if chooser else self.supports, fix)]
+        supports = [Support(subject, self.supports, fix)]
+        if chooser:
+            supports.append(Support(chooser, TOLERANCE.uses, "replace it by the pattern 'adaptive' and a density"))
+        return supports
 
     def check(self, settings: MaskSettings) -> None:
         if settings.far_field:

@@ -40,6 +40,11 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
 
     Raises:
         InputError: The GPU has no fast product in this format, or the model cannot take it. Nothing is changed.
+
+    Example:
+        >>> radial_attn.quantize_linears(pipe, "int8")
+        >>> pipe.transformer.blocks[0].attn1.to_q.format
+        'int8'
     """
     if format not in FORMATS:
         raise InputError(f"the format of linear layers must be 'int8' or 'fp8', not {format!r}")

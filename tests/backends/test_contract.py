@@ -195,7 +195,7 @@ def test_scores_that_jump_between_blocks(ours, levels, queries):
     q[:, queries, :, 0] = 8
     k[0, :, 0, 0] = torch.tensor(levels).repeat_interleave(128)
     if ours.name in BUDGETS:
-        k[..., 1:] = 0  # beside such jumps, 8 bits could not hold them
+        q[..., 1:] = k[..., 1:] = 0  # beside such jumps, 8 bits could not hold them
     if ours.dtype != torch.float16:
         v *= 1e12  # overflows the weighted sum while the sum of the weights still fits
     out, lse = ours.run(q, k, v, BlockLayout.full(512), return_lse=True)
@@ -225,6 +225,16 @@ def test_int8_withstands_keys_with_a_large_mean(subject):
         pytest.skip(reason)
     k[..., :4] += 30
     subject.check(q, k, v, BlockLayout.full(512))
+
+
+@pytest.mark.parametrize("ours", subjects("int8", "portable-int8", "portable-gluon-int8"), indirect=True)
+@pytest.mark.parametrize("dim", [40, 128])
+def test_int8_withstands_a_large_channel_and_constant_queries(ours, dim):
+    q, k, v = ours.inputs(256, heads=1, dim=dim)
+    gain = torch.ones_like(q)
+    gain[..., 3] = 12
+    for queries, keys in ((q / gain, k * gain), (q * gain, k / gain), (q + 3, k / 3)):
+        ours.check(queries, keys, v, BlockLayout.full(256))
 
 
 @pytest.mark.gpu

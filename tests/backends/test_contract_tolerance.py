@@ -72,8 +72,6 @@ def measured(checks):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_hard_head_holds_its_tolerance(ours, kind):
     inputs = heads(ours, kind)
-    if kind == "outlier channel" and ours.name == "int8":
-        pytest.skip("int8 rounds away the other channels of K, which no choice of blocks can mend")
     for tolerance in (0.012, 0.03, 0.05) if ON_GPU else (0.03,):
         assert error(checked(ours, *inputs, tolerance)[0], dense(*inputs)) < 1.5 * tolerance
 

@@ -1,4 +1,8 @@
-"""Keys as int8, for the kernels' 8-bit score product. Queries are quantised inside those kernels."""
+"""Queries and keys as int8, for the 8-bit score product. Keys have a kernel; the attention kernels do the queries.
+
+Both are first rotated by one Hadamard matrix, as in FlashAttention 3 (arXiv 2407.08608). That leaves their products as
+they are, and spreads a large channel over all, where it would otherwise set a scale too coarse for the rest.
+"""
 
 from typing import NamedTuple
 
@@ -13,7 +17,7 @@ _MEAN_SAMPLES = 512
 
 
 class Int8Keys(NamedTuple):
-    """`keys * scales + mean` is close to K. The last tile is shifted back to end at the last valid key (see `Row`)."""
+    """`keys * scales` is close to `K - mean`, rotated. The last tile ends at the last valid key (see `Row`)."""
 
     keys: Tensor  # int8 [batch, whole tiles of tokens, heads, padded dim]
     scales: Tensor  # float32 [batch, heads, tiles]
@@ -21,13 +25,13 @@ class Int8Keys(NamedTuple):
 
 
 @triton.jit
-def to_int8(x: tl.tensor) -> tl.tensor:
+def _to_int8(x: tl.tensor) -> tl.tensor:
     """Round values within +-127 to the nearest: adding 1.5 * 2^23 leaves the integer in the float's low bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
-def int8_step(largest: tl.tensor) -> tl.tensor:
+def _int8_step(largest: tl.tensor) -> tl.tensor:
     """The quantisation scale for data whose magnitudes reach `largest`. NaN and infinity propagate.
 
     The epsilon keeps the product of two scales above 0. A zero would turn a masked score of `-inf` into NaN.
@@ -39,6 +43,38 @@ def int8_step(largest: tl.tensor) -> tl.tensor:
 def magnitude(x: tl.tensor) -> tl.tensor:
     """`abs`, with NaN made infinite, since a maximum would skip it and the cast would turn it into a number."""
     return tl.where(x == x, tl.abs(x), float("inf"))
+
+
+@triton.jit
+def _rotate(x: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    """The orthonormal Hadamard transform of each row, of up to 128 channels. `channel` holds each column's index.
+
+    The channels first take the signs of the Rudin-Shapiro sequence, or a constant row would become one large channel.
+    Pairs are added by `sum`, because that works in any of Gluon's layouts, where `split` does not.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    DIM: tl.constexpr = x.shape[1]
+    parity = channel & (channel >> 1)
+    for fold in tl.static_range(3):
+        parity ^= parity >> (4 >> fold)
+    channel, x = tl.broadcast(channel, tl.where((parity & 1) == 0, x, -x))
+    for bit in tl.static_range(7):
+        if (1 << bit) < DIM:
+            x = x.reshape(ROWS, DIM >> (bit + 1), 2, 1 << bit)
+            channel = channel.reshape(x.shape)
+            total = tl.sum(x, 2, keep_dims=True)
+            x = tl.where((channel & (1 << bit)) == 0, total, total - 2.0 * x)
+    return x.reshape(ROWS, DIM) * DIM**-0.5
+
+
+@triton.jit
+def quantize_queries(q: tl.tensor, channel: tl.tensor, k_mean: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile of Q as int8, each row's scale, and each row's dot product with the mean that was subtracted from K."""
+    wide = q.to(tl.float32)
+    mean_product = tl.sum(wide * tl.load(k_mean + channel), 1)
+    rotated = _rotate(wide, channel)
+    step = _int8_step(tl.max(tl.abs(rotated), 1))
+    return _to_int8(rotated * (1.0 / step)[:, None]), step, mean_product
 
 
 @triton.jit(do_not_specialize=["heads", "tiles"])
@@ -63,10 +99,11 @@ def _quantize(
     x = tl.load(k + batch * strides[0] + token * strides[1] + head * strides[2] + channel * strides[3], mask=own)
     batch_head = batch * heads + head
     x = tl.where(own, x.to(tl.float32) - tl.load(mean + batch_head * DIM + channel), 0.0)
-    step = int8_step(tl.max(magnitude(x)))
+    x = _rotate(x, tl.arange(0, DIM)[None, :])
+    step = _int8_step(tl.max(magnitude(x)))
     tl.store(scales + batch_head * tiles + tile, step)
     target = keys + (batch_head * tiles + tile) * (KEYS * DIM) + tl.arange(0, KEYS)[:, None] * DIM + channel
-    tl.store(target, to_int8(x * (1.0 / step)))
+    tl.store(target, _to_int8(x * (1.0 / step)))
 
 
 def quantize_keys(

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, pad_head_dim, suits_tma
-from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
+from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
 from radial_attn.kernels.common.rows import (
     LN_2,
     LOG2_E,
@@ -167,12 +167,9 @@ def attention_kernel(
     if k_scales is not None:
         kv_batch_head = (batch_head // group).to(tl.int64)
         k_scales += kv_batch_head * tl.cdiv(kv_tokens, KEYS)
-        wide = q.to(tl.float32)
-        step = int8_step(tl.max(tl.abs(wide), 1))
-        q = to_int8(wide * (1.0 / step)[:, None])
-        shift = (
-            tl.sum(wide * tl.load(k_mean + kv_batch_head * PADDED_DIM + tl.arange(0, PADDED_DIM))[None, :], 1) * scale
-        )
+        channel = tl.arange(0, PADDED_DIM)[None, :]
+        q, step, mean_product = quantize_queries(q, channel, k_mean + kv_batch_head * PADDED_DIM)
+        shift = mean_product * scale
         factor = factor * step + shift * 0.0  # a NaN in Q must reach the output
 
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from radial_attn.kernels.common.gluon import head_rows_of, overflowed
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, tma_geometry
-from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
+from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, own_tile, read_row, valid_keys
 from radial_attn.kernels.sm80.mainloop import ROWS, Stream, copy_layout, mainloop, new_tile
 
@@ -72,10 +72,8 @@ def attention_kernel(
     if k_scales is not None:
         kv_batch_head = (batch_head // group).to(gl.int64)
         k_scales += kv_batch_head * gl.cdiv(kv_tokens, KEYS)
-        wide = q.to(gl.float32)
-        step = int8_step(gl.max(gl.abs(wide), 1))
-        q = to_int8(wide * (1.0 / step)[:, None])
-        shift = gl.convert_layout(gl.sum(wide * gl.load(k_mean + kv_batch_head * DIM + channel), 1), ROWS) * scale
+        q, step, mean_product = quantize_queries(q, channel, k_mean + kv_batch_head * DIM)
+        shift = gl.convert_layout(mean_product, ROWS) * scale
         factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
     queries = new_tile(q.dtype, QUERIES, DIM)
     queries.store(q)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from radial_attn.kernels.common.gluon import HeadRows, Shared, head_rows_of, overflowed, per_row, sync_threads
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Summaries, Tiles, new_lse
-from radial_attn.kernels.common.quantize import int8_step, quantize_keys, to_int8
+from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
 from radial_attn.kernels.configs import SM90_STAGES
 from radial_attn.kernels.sm90.mainloop import Pipelines, SummaryTiles, mainloop
@@ -146,12 +146,11 @@ def _consumer(
 
 @gluon.jit
 def _int8_queries(tile: Shared, k_mean: gl.tensor, SCORES: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Q as int8 in registers, each row's scale, and each row's dot product with the mean subtracted from K."""
+    """`quantize_queries`, with Q left in registers as the score product's operand."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 4)
-    q = tile.load(OPERAND).to(gl.float32)
-    step = int8_step(gl.max(gl.abs(q), 1))
-    mean = gl.load(k_mean + gl.arange(0, tile.shape[1], gl.SliceLayout(0, OPERAND)))
-    return to_int8(q * (1.0 / step)[:, None]), step, gl.sum(q * mean[None, :], 1)
+    channel = gl.arange(0, tile.shape[1], gl.SliceLayout(0, OPERAND))[None, :]
+    q, step, mean_product = quantize_queries(tile.load(OPERAND), channel, k_mean)
+    return gl.convert_layout(q, OPERAND, assert_trivial=True), step, mean_product
 
 
 @gluon.jit

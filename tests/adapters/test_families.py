@@ -119,7 +119,7 @@ def test_the_example_in_the_docs_describes_a_real_model():
     with masked(radial_attn.radial_layout(25, FRAME, decay_factor=1), dense=lambda call: call == 0):
         want = forward(model, frames=25)
     names = {"pipe": model}
-    exec(page.split("```python")[1].split("```")[0], names)
+    exec(page.split("## Adding a model")[1].split("```python")[1].split("```")[0], names)
     names["handle"].set_step(9, 10)
     assert_same(forward(model, frames=25), want)
     assert names["handle"].report().sparse_calls == 1

@@ -75,6 +75,8 @@ def attention_kernel(
         q, step, mean_product = quantize_queries(q, channel, k_mean + kv_batch_head * DIM)
         shift = gl.convert_layout(mean_product, ROWS) * scale
         factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
+        # The loop has no registers to spare, so the shifts wait in shared memory.
+        shifts = gl.allocate_shared_memory(gl.float32, [QUERIES], gl.SwizzledSharedLayout(1, 1, 1, [0]), shift)
     queries = new_tile(q.dtype, QUERIES, DIM)
     queries.store(q)
 
@@ -86,6 +88,8 @@ def attention_kernel(
             acc, row_sum, row_max = mainloop(queries, factor, k, k_scales, v, row, KEYS, False)
 
     query = q_tile * QUERIES + gl.arange(0, QUERIES, ROWS)
+    if k_scales is not None:
+        shift = shifts.load(ROWS)
     empty = row_sum == 0
     row_sum = gl.where(empty, 1.0, row_sum)
     row_lse = gl.where(empty, float("-inf"), (row_max + gl.log2(row_sum)) * LN_2 + shift)

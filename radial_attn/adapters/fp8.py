@@ -6,10 +6,5 @@ from torch import nn
 from radial_attn.adapters.linears import api
 
 
-def check_fp8(device: torch.device) -> None:
-    """Raise unless fp8 linears can run on this device."""
-    api.check_device("fp8", device, torch.bfloat16)
-
-
 def quantize_linears(model: nn.Module, device: torch.device | None = None) -> None:
     api.quantize_linears(model, "fp8", device=device)

@@ -63,7 +63,7 @@ def estimate(
     """
     import torch
 
-    from radial_attn.adapters.fp8 import check_fp8
+    from radial_attn.adapters.linears.api import check_device
     from radial_attn.backends.machine import default_device, default_dtype
     from radial_attn.benchmark.estimate import schedule
     from radial_attn.benchmark.estimate.calculated import CalculatedCosts
@@ -89,7 +89,7 @@ def estimate(
     precision = torch.bfloat16
     if gpu and device.type == "cuda" and work.family.benchmark is not None:
         if fp8:
-            check_fp8(device)
+            check_device("fp8", device, torch.bfloat16)
         precision = getattr(torch, dtype.value) if dtype else default_dtype(device)
         costs = MeasuredCosts(work, device, precision, dense_backend or "native", _SECONDS)
         say("Timing one block and its attention")

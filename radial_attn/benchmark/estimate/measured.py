@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from radial_attn.adapters.diffusers.compiling import compile_block
 from radial_attn.adapters.diffusers.model_tree import find_modules
-from radial_attn.adapters.fp8 import quantize_linears
+from radial_attn.adapters.linears.api import quantize_linears
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.base import Backend
 from radial_attn.benchmark.denoising import random_inputs, random_transformer
@@ -93,7 +93,7 @@ class MeasuredCosts:
 
         model = random_transformer(short, self.device, self.dtype)
         if fp8:
-            quantize_linears(model)
+            quantize_linears(model, "fp8")
         inputs, total = random_inputs(short, model.config, self.device, self.dtype), 0.0
         with self._chosen_backend():
             for path, count in zip(work.family.block_paths, one_each, strict=True):

@@ -57,7 +57,7 @@ class Portable(TiledBackend):
         if summaries is not None:
             from radial_attn.kernels.portable import summary_pass
 
-            summary_pass.extend(q, summaries, out, lse, scale, arch, reordering)
+            summary_pass.extend(q, summaries, out, lse, plan.order, scale, arch, reordering)
         return out, lse
 
     def backward_launcher(self, device: torch.device) -> Callable[..., Gradients]:

@@ -288,3 +288,18 @@ def test_what_it_cannot_do_is_refused_by_name():
             adaptive_attention(q, k, v, **options)
     with pytest.raises(BackendError, match=r"'flashinfer'.*adaptive"):
         adaptive_attention(q, k, v, backend="flashinfer")
+
+
+def test_rows_with_a_negative_entry_in_the_order_keep_their_output(ours):
+    backend = BACKENDS[ours.name]
+    if not backend.gpu_kernels:
+        pytest.skip("only the kernels read a launch order")
+    q, k, v = ours.inputs(512, heads=1, dim=DIM)
+    (part,) = arrange(q, k, v, None, AdaptiveRule(0.5), DIM**-0.5, backend)
+    whole, half = torch.full_like(q, 7), torch.full_like(q, 7)
+    part.attend(backend, DIM**-0.5, whole)
+    part.tiles.order.masked_fill_(part.tiles.order >= 2, -1)
+    part.attend(backend, DIM**-0.5, half)
+    written, kept = part.q_order[0, :256].long(), part.q_order[0, 256:512].long()
+    assert torch.equal(half[:, written], whole[:, written])
+    assert (half[:, kept] == 7).all() and (whole != 7).all()

@@ -113,6 +113,7 @@ class Reordering(NamedTuple):
     """A permutation of one batch item's queries. The forward kernel gathers Q and scatters its output through it.
 
     The tiles' rows then refer to the permuted queries, and `Tiles.order` lists `head * rows + row` for all heads.
+    A negative entry there is skipped, so a row that is not listed keeps what `out` holds.
     """
 
     order: Tensor  # int32 [heads, queries padded to whole tiles or more]: the query at each permuted position

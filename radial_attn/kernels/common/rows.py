@@ -30,6 +30,12 @@ class Row(NamedTuple):
 
 
 @triton.jit
+def is_skipped(order: tl.tensor) -> tl.tensor:
+    """Whether this program has nothing to do. See `Reordering`."""
+    return tl.load(order + tl.program_id(0)) < 0
+
+
+@triton.jit
 def own_tile(
     order: tl.tensor, rows: tl.tensor, head_rows: tl.tensor, heads: tl.tensor, REORDERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:

@@ -12,6 +12,7 @@ from radial_attn.kernels.common.rows import (
     LN_2,
     LOG2_E,
     Row,
+    is_skipped,
     overflowed_rows,
     own_tile,
     read_row,
@@ -154,6 +155,9 @@ def attention_kernel(
     TMA: tl.constexpr,
     reordering: tl.tuple = (),
 ) -> None:
+    if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
+        if is_skipped(order):
+            return
     batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)

@@ -31,6 +31,7 @@ def _extend(
     log_weights: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    order: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -46,7 +47,10 @@ def _extend(
     slope: tl.tuple,
 ) -> None:
     tiles = tl.cdiv(tokens, QUERIES)
-    batch_head, at = tl.program_id(0) // tiles, tl.program_id(0) % tiles * QUERIES
+    entry = tl.load(order + tl.program_id(0)) if len(reordering) > 0 else tl.program_id(0)
+    if entry < 0:
+        return
+    batch_head, at = entry // tiles, entry % tiles * QUERIES
     batch, head = batch_head // heads, batch_head % heads
     query = at + tl.arange(0, QUERIES)
     lse += batch_head.to(tl.int64) * tokens + query
@@ -106,10 +110,12 @@ def extend(
     summaries: Summaries,
     out: Tensor,
     lse: Tensor,
+    order: Tensor,
     scale: float,
     arch: int,
     reordering: Reordering | None = None,
 ) -> None:
+    """`order` is that of the forward kernel's `Tiles`, and is read only under a `reordering`."""
     k, v, log_weights, q_block, slope = summaries
     batch, tokens, heads, dim = q.shape
     height, padded, use_tma = math.gcd(q_block, 128), pad_head_dim(dim), can_use_tma(arch, q, k, v)
@@ -121,6 +127,7 @@ def extend(
         log_weights,
         out,
         lse,
+        order,
         scale,
         heads,
         heads // k.shape[2],

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from radial_attn.kernels.common.gluon import head_rows_of, overflowed
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, tma_geometry
 from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
-from radial_attn.kernels.common.rows import LN_2, LOG2_E, own_tile, read_row, valid_keys
+from radial_attn.kernels.common.rows import LN_2, LOG2_E, is_skipped, own_tile, read_row, valid_keys
 from radial_attn.kernels.sm80.mainloop import ROWS, Stream, copy_layout, mainloop, new_tile
 
 
@@ -60,6 +60,9 @@ def attention_kernel(
     DIM: gl.constexpr,
     reordering: gl.tuple = (),
 ) -> None:
+    if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
+        if is_skipped(order):
+            return
     batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)

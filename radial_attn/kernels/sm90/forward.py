@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from radial_attn.kernels.common.gluon import HeadRows, Shared, head_rows_of, overflowed, per_row, sync_threads
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Summaries, Tiles, new_lse
 from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
-from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, own_tile, read_row, valid_keys
+from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, is_skipped, own_tile, read_row, valid_keys
 from radial_attn.kernels.configs import SM90_STAGES
 from radial_attn.kernels.sm90.mainloop import Pipelines, SummaryTiles, mainloop
 from radial_attn.kernels.sm90.pipeline import (
@@ -206,6 +206,9 @@ def attention_kernel(
     STORES_LSE: gl.constexpr = True,
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
+    if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
+        if is_skipped(order):
+            return
     batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
     if len(reordering) > 0:
         q, out = v, v  # for their dtype alone

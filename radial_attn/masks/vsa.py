@@ -11,6 +11,7 @@ that factor. The full cubes have a call of their own, so that nothing is subtrac
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from radial_attn.masks.base import Attended, AttentionCall, MaskSettings, Select
 from radial_attn.masks.support import Use
 from radial_attn.masks.trained import TrainedMask, TrainedSelector, at_least_float32, top_blocks
 from radial_attn.ops.attention import sparse_attention
+from radial_attn.ops.plan_cache import cached_plan
 
 _SIDE = 4
 _BLOCK = _SIDE**3
@@ -88,12 +90,12 @@ def _by_cube(volume: Tensor) -> Tensor:
 
 class _VsaSelector(TrainedSelector):
     def __init__(self, mask: VsaMask, shape: tuple[int, int, int], density: float) -> None:
-        self.shape = shape
+        self.shape, self._owner = shape, torch.empty(1, device="cpu")  # the cached cubes are freed with this tensor
         self.cubes, self.full_cubes = math.prod(ceil_div(n, _SIDE) for n in shape), math.prod(n // _SIDE for n in shape)
         super().__init__(mask, _BLOCK, max(1, math.ceil(round(density * self.cubes, 6))), self.cubes)
 
     def attend(self, call: AttentionCall) -> Attended:
-        to_gate, cubes = self.mask.layer_of(call), _Cubes.of(self.shape, call.q.device)
+        to_gate, cubes = self.mask.layer_of(call), self._cubes_on(call.q.device)
         q, v = (x[:, cubes.tokens].mul_(cubes.is_filled) for x in (call.q, call.v))
         k = call.k[:, cubes.tokens]
         with torch.autocast(q.device.type, enabled=False):
@@ -103,6 +105,11 @@ class _VsaSelector(TrainedSelector):
         del q, k, v  # each is larger than the video's queries
         gate = to_gate(call.hidden_states).view(call.q.shape)
         return Attended(torch.addcmul(fine[:, cubes.places], gate, coarse[:, cubes.places // _BLOCK]))
+
+    def _cubes_on(self, device: torch.device) -> _Cubes:
+        """A compiled graph makes its own, since it cannot fill a cache."""
+        make = partial(_Cubes.of, self.shape, device)
+        return make() if torch.compiler.is_compiling() else cached_plan(self._owner, device, device, make)
 
     def _fine(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, cubes: _Cubes, call: AttentionCall) -> Tensor:
         """Attention to the filled places of the kept cubes. `k` and `v` have an axis for the cubes."""

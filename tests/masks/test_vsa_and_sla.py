@@ -81,6 +81,13 @@ def test_gradients_are_those_of_the_formula(subject, method):
         assert (got - want).norm() < (1e-10 if subject is EXACT else 0.03) * want.norm()
 
 
+def test_the_cubes_are_made_once(monkeypatch):
+    layer, runtime = Layer(EXACT, (5, 6, 7), dim=8), Runtime(pattern="vsa")
+    first = layer.run(runtime)
+    monkeypatch.delattr("radial_attn.masks.vsa._by_cube")
+    assert torch.equal(layer.run(runtime), first)
+
+
 def test_empty_places_take_no_weight_when_every_score_is_far_below_zero():
     layer = Layer(Subject("reference", torch.float32), (5, 5, 5), dim=8)
     layer.qkv[0] += 4

@@ -2,13 +2,12 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from radial_attn.adapters import apply
 from radial_attn.adapters.diffusers.compiling import compile_block, uncompile_block
@@ -16,6 +15,7 @@ from radial_attn.adapters.linears.api import quantize_linears
 from radial_attn.adapters.linears.products import why_not_fast
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.stopwatch import time_call
+from radial_attn.benchmark.first_blocks import FEWEST_BLOCKS, first_blocks
 from radial_attn.benchmark.tolerance.ceilings import with_usual_ceilings
 from radial_attn.errors import BackendError, InputError
 from radial_attn.families import FAMILIES, PRESETS, Preset
@@ -70,17 +70,26 @@ class ModelResult:
     forwards_per_step: int
     runs: list[RunTime]
     skipped: dict[str, str]
+    blocks: int | None = None  # of each kind, if only those were timed
 
 
 @torch.no_grad()
 def measure_model(
-    preset: Preset, variants: Sequence[str], device: torch.device, dtype: torch.dtype, progress: Callable[[str], None]
+    preset: Preset,
+    variants: Sequence[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    progress: Callable[[str], None],
+    blocks: int | None = None,
+    **ceilings: float,
 ) -> ModelResult:
+    """`blocks` is how many of each kind to time. `density` and `warmup_density` replace a level's ceilings."""
     family = FAMILIES[preset.transformer_class]
     if family.benchmark is None:
         known = ", ".join(name for name, other in PRESETS.items() if FAMILIES[other.transformer_class].benchmark)
         raise InputError(f"bench has no inputs for {preset.name}; choose from {known}")
     preset.grid()  # refuses a size that the model cannot take
+    levels = {variant.quality: _settings(preset, variant.quality, **ceilings) for variant in VARIANTS.values()}
     model = random_transformer(preset, device, dtype)
     inputs = random_inputs(preset, model.config, device, dtype)
     forwards, steps = forwards_per_step(preset), preset.steps
@@ -99,16 +108,16 @@ def measure_model(
                 gc.collect()
                 model = random_transformer(preset, device, dtype)
             quantize_linears(model, linears := variant.linears)
-        settings = _settings(preset, variant.quality)
+        settings = levels[variant.quality]
         warmup = len(settings.warmup_steps(steps)) if variant.backend else steps
-        first, sparse, peak, ran_on = _time_variant(model, inputs, preset, variant, device)
+        first, sparse, peak, ran_on = _time_variant(model, inputs, preset, variant, settings, blocks, device)
         total = forwards * (warmup * first + (steps - warmup) * (sparse or first))
         speedup = runs[0].denoising_s / total if runs else 1.0
-        ceilings = (settings.density, settings.warmup_density) if variant.quality else (None, None)
-        runs.append(RunTime(name, first, sparse, total, speedup, peak, ran_on, warmup, *ceilings))
+        caps = (settings.density, settings.warmup_density) if variant.quality else (None, None)
+        runs.append(RunTime(name, first, sparse, total, speedup, peak, ran_on, warmup, *caps))
     size = preset.height, preset.width, preset.frames
-    dense_steps = len(_settings(preset, None).warmup_steps(steps))
-    return ModelResult(preset.name, size, steps, dense_steps, forwards, runs, skipped)
+    dense_steps = len(levels[None].warmup_steps(steps))
+    return ModelResult(preset.name, size, steps, dense_steps, forwards, runs, skipped, blocks)
 
 
 def forwards_per_step(preset: Preset) -> int:
@@ -117,24 +126,32 @@ def forwards_per_step(preset: Preset) -> int:
     return 1 if preset.guidance <= 1 else 2 if benchmark is None else benchmark.forwards_per_step
 
 
-def _settings(preset: Preset, quality: str | None) -> Settings:
+def _settings(preset: Preset, quality: str | None, **ceilings: Any) -> Settings:
     """Those of a level with its ceilings, or else of the radial mask."""
-    return with_usual_ceilings(Settings(quality=quality).filled_from(preset.settings), preset.grid().video_tokens)
+    usual = with_usual_ceilings(Settings(quality=quality).filled_from(preset.settings), preset.grid().video_tokens)
+    return replace(usual, **ceilings) if quality else usual
 
 
 def _time_variant(
-    model: Any, inputs: dict[str, Any], preset: Preset, variant: Variant, device: torch.device
+    model: Any,
+    inputs: dict[str, Any],
+    preset: Preset,
+    variant: Variant,
+    level: Settings,
+    blocks: int | None,
+    device: torch.device,
 ) -> tuple[float, float | None, float | None, str | None]:
     """Seconds for a warm-up and a sparse forward, the peak GiB, and the backend that ran the sparse one."""
     peaks, lists = [], [path.removesuffix(".*") for path in FAMILIES[preset.transformer_class].block_paths]
 
     def forward() -> float:
-        with _first_blocks(model, lists):
+        with first_blocks(model, lists, FEWEST_BLOCKS, device):
             model(**inputs)  # compiles and plans, at a fraction of a whole forward pass's cost
         outputs = []
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        seconds = time_call(lambda: outputs.append(model(**inputs).sample), device) / 1e3
+        with first_blocks(model, lists, blocks, device) as left_out:
+            seconds = time_call(lambda: outputs.append(model(**inputs).sample), device) / 1e3 + left_out()
         if device.type == "cuda":
             peaks.append(torch.cuda.max_memory_allocated() / 2**30)
         if not outputs[0].isfinite().all():
@@ -150,7 +167,6 @@ def _time_variant(
             return forward(), None, max(peaks, default=None), None
         method: dict[str, Any] = {"pattern": RADIAL}
         if variant.quality is not None:
-            level = _settings(preset, variant.quality)
             method = {name: getattr(level, name) for name in ("quality", "density", "warmup_density")}
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "radial_attn: the verdict")  # the ceiling is there to bind
@@ -160,21 +176,6 @@ def _time_variant(
         first = forward()
         handle.set_step(preset.steps - 1, preset.steps)
         return first, forward(), max(peaks, default=None), handle.report().backend
-
-
-@contextmanager
-def _first_blocks(model: nn.Module, lists: Sequence[str]) -> Iterator[None]:
-    """Run only enough blocks to reach every compiled graph: a dense layer and a sparse one of each class."""
-    whole = {name: getattr(model, name) for name in lists}
-    try:
-        for name, blocks in whole.items():
-            setattr(model, name, blocks[:2])
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "radial_attn: the patch was bypassed")  # by the blocks that are left out
-            yield
-    finally:
-        for name, blocks in whole.items():
-            setattr(model, name, blocks)
 
 
 def _why_not(variant: Variant, problem: Problem) -> str | None:

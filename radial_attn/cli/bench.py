@@ -46,6 +46,8 @@ _FLAGS: dict[str, Flags] = {
     "A whole denoising run": {
         "model": flag(str | None, "Time denoising on this preset's full-size transformer, with random weights."),
         **RUN,
+        "warmup_density": flag(float | None, "The levels' ceiling in the warm-up, as --density is theirs after it."),
+        "blocks": flag(int | None, "Time only this many blocks of each kind, and scale their time to the whole model."),
     },
     "Both": {
         "only": flag(list[str] | None, "Time only this row of the table, and the baseline. Repeatable."),
@@ -61,6 +63,7 @@ def bench(
     backward: bool,
     seconds: float,
     model: str | None,
+    blocks: int | None,
     only: list[str] | None,
     dtype: Dtype | None,
     json_file: Path | None,
@@ -94,17 +97,22 @@ def bench(
             write_json(json_file, FORMAT_VERSION, report)
 
     if model is not None:
-        if shape or changes or backward:
+        if shape or changes.keys() - {"density", "warmup_density"} or backward:
             raise InputError("--model times a preset as it is; leave out --shape, --backward and the mask's options")
         from radial_attn.benchmark.denoising import VARIANTS, measure_model
+        from radial_attn.benchmark.first_blocks import FEWEST_BLOCKS
 
         preset, variants = preset_with(model, run), chosen_rows(only, VARIANTS)
+        if blocks is not None:
+            whole_number("--blocks", blocks, minimum=FEWEST_BLOCKS)
         if device.type != "cuda":
             raise InputError(
                 "--model builds a full-size transformer, and torch sees no GPU; time --shape small instead"
             )
-        timed = measure_model(preset, variants, device, precision, lambda variant: say(f"timing {variant}"))
+        timed = measure_model(preset, variants, device, precision, lambda row: say(f"timing {row}"), blocks, **changes)
         return record(timed, _model_table(timed))
+    if blocks is not None or "warmup_density" in changes:
+        raise InputError("--blocks and --warmup-density go with --model; leave them out to time attention alone")
     for name in run:
         what = f"--{name}" if name in ("steps", "guidance") else "a video's size"
         raise InputError(f"{what} goes with --model; for attention alone, use --shape")
@@ -178,7 +186,7 @@ def _model_table(result: ModelResult) -> str:
     title = (
         f"{result.name} at {'x'.join(map(str, result.size))}, random weights. Denoising time is computed: one timed "
         f"forward of each kind, for {result.steps} steps of {result.forwards_per_step} each"
-    )
+    ) + (f", scaled from the first {result.blocks} blocks of each kind" if result.blocks else "")
     header = "", "warm-up steps", "warm-up s", "sparse s", "denoising s", "speed-up", "peak GiB", "backend"
     rows = [
         (
@@ -205,7 +213,8 @@ def _model_table(result: ModelResult) -> str:
     ]
     why = (
         "Random weights attend like noise, on which a tolerance runs dense. So each level pays for its probes, and is "
-        "capped at the density that its tolerance takes on V-JEPA 2, a video encoder. Your model may take more."
+        "capped, by default at the density that its tolerance takes on V-JEPA 2, a video encoder. Your model may take "
+        "more."
     )
     return "\n".join([table(title, [header, *rows], result.skipped), *([why, *notes] if notes else ())])
 

@@ -3,14 +3,16 @@
 import json
 import runpy
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from radial_attn import InputError, apply, radial_layout
 from radial_attn.backends import BACKENDS, Problem
-from radial_attn.benchmark import denoising
+from radial_attn.benchmark import denoising, first_blocks
 from radial_attn.benchmark.accuracy import relative_error
 from radial_attn.benchmark.denoising import VARIANTS, measure_model
 from radial_attn.benchmark.self_test import adaptive_agrees
@@ -93,6 +95,9 @@ def test_the_error_notices_a_wrong_mask():
         ("--model hunyuan --size 480x832", "HEIGHTxWIDTHxFRAMES"),
         ("--model hunyuan --size 481x832x9", "multiples of 16"),
         ("--model hunyuan --shape wan", "leave out --shape"),
+        ("--model hunyuan --blocks 1", "--blocks must be"),
+        ("--shape small --blocks 4", "go with --model"),
+        ("--shape small --warmup-density 0.5", "go with --model"),
     ],
 )
 def test_bad_flags_get_one_line(arguments, cause, capsys):
@@ -115,6 +120,32 @@ def test_a_level_of_quality_has_its_own_warm_up(monkeypatch):
         usual_densities(own.tolerance, preset.grid().video_tokens).mean for own in (settings, settings.in_warmup())
     ]
     assert [fast.ceiling, fast.warmup_ceiling] == [settings.density, settings.warmup_density] == usual
+
+
+@pytest.mark.filterwarnings("ignore:radial_attn. attention ran dense")
+def test_given_ceilings_replace_the_usual_ones_and_a_few_blocks_run(monkeypatch):
+    handles = []
+    monkeypatch.setattr(denoising, "apply", lambda *a, **k: handles.append(apply(*a, **k)) or handles[-1])
+    monkeypatch.setitem(VARIANTS, "fast", VARIANTS["fast"]._replace(compiled=False))
+    preset, ceilings = replace(tiny_preset("wan2.1-14b"), frames=5), {"density": 0.9, "warmup_density": 0.95}
+    result = measure_model(preset, ["fast"], torch.device("cpu"), torch.float32, print, 2, **ceilings)
+    settings, fast = handles[0].report().settings, result.runs[1]
+    assert [fast.ceiling, fast.warmup_ceiling] == [settings.density, settings.warmup_density] == [0.9, 0.95]
+    assert result.blocks == 2
+
+
+@pytest.mark.parametrize(("count", "measured"), [(2, 52 + 7), (4, 56 + 7), (None, 68 + 7)])
+def test_the_blocks_that_are_left_out_count_as_those_after_the_first(monkeypatch, count, measured):
+    clock, model = [0], torch.nn.Module()
+    monkeypatch.setattr(first_blocks, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for name, costs in {"long": [50] + [2] * 9, "short": [3, 4]}.items():
+        model.add_module(name, torch.nn.ModuleList(torch.nn.Dropout() for _ in costs))
+        for block, cost in zip(getattr(model, name), costs, strict=True):
+            block.cost = cost
+    with first_blocks.first_blocks(model, ["long", "short"], count, torch.device("cpu")) as left_out:
+        for block in chain(model.long, model.short):
+            clock[0] += block.cost
+    assert (clock[0], clock[0] + left_out(), len(model.long)) == (measured, 68 + 7, 10)
 
 
 @pytest.mark.parametrize(("name", "forwards"), [("wan2.1-14b", 2), ("hunyuan", 1)])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from radial_attn.adapters.upload import upload_weights
 from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.machine import default_dtype
 from radial_attn.errors import InputError, one_line
@@ -34,6 +35,9 @@ class Placement:
         elif self.offload is Offload.group:
             self._offload_blocks(pipe)
         else:
+            for part in pipe.components.values():
+                if isinstance(part, torch.nn.Module):
+                    upload_weights(part, self.device)
             pipe.to(self.device)
 
     def check_model(self, settings: Settings, preset: Preset) -> None:
@@ -47,9 +51,11 @@ class Placement:
                 "for a video; `radial-attn doctor` checks the GPU",
                 stacklevel=2,
             )
-        block = settings.block_size
-        problem = Problem(self.device, self.dtype, preset.config["attention_head_dim"], block, block)
-        choose_backend(settings.backend, problem)
+        if settings.backend != "auto":  # which always finds one, and would wait here for its trial's kernel
+            block = settings.block_size
+            choose_backend(
+                settings.backend, Problem(self.device, self.dtype, config["attention_head_dim"], block, block)
+            )
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":

@@ -100,16 +100,20 @@ def test_a_tokens_result_does_not_depend_on_how_the_tokens_are_split(format, mon
     assert torch.equal(torch.cat([layer(share) for share in inputs.split([0, 4, 5], 1)], 1), whole)
 
 
-@both_formats
-def test_a_lora_is_the_same_before_and_after(format):
+@pytest.mark.parametrize(("format", "use_dora"), [("int8", False), ("fp8", False), ("int8", True)])
+def test_a_lora_is_the_same_before_and_after(format, use_dora):
     (before, run), after = wan(), wan()[0]
     radial_attn.quantize_linears(after, format, device="cpu")
     without = run(after)
     for model in (before, after):
         torch.manual_seed(1)
-        add_lora(model)
+        add_lora(model, use_dora=use_dora)
+        for name, weight in model.named_parameters():
+            weight *= 2 if "lora_magnitude_vector" in name else 1
+    want = run(before)
     radial_attn.quantize_linears(before, format, device="cpu")
     assert error(run(after), run(before)) < error(without, run(before)) / 4
+    assert error(run(after), want) < error(without, want) / 2
     assert after.blocks[0].attn1.to_v.lora_A.default.weight.dtype == torch.bfloat16
 
 
@@ -138,9 +142,10 @@ def test_a_second_call_changes_nothing_and_a_backward_pass_names_the_cause(forma
     radial_attn.quantize_linears(model, format, device="cpu")
     want = run(model)
     radial_attn.quantize_linears(model, format, device="cpu")
+    assert torch.equal(run(model), want)
     with torch.enable_grad():
         found = run(model)
-        assert torch.equal(found, want)
+        assert error(found.detach(), want) < 0.02  # with gradients, the blocks are not fused
         with pytest.raises(InputError, match="train without quantize_linears"):
             found.sum().backward()
 
@@ -204,7 +209,6 @@ def offloaded_by_group(model):
         (lambda model: accelerate.cpu_offload(model, CPU), "int8", "before you turn that on"),
         (offloaded_by_group, "int8", "before you turn that on"),
         (lambda model: model.blocks[1].to(torch.float8_e4m3fn), "int8", "torch.float8_e4m3fn weights again"),
-        (lambda model: add_lora(model, use_dora=True), "int8", "a DoRA needs the 16-bit weights"),
         (lambda model: delattr(model, "blocks"), "int8", "has no list of blocks"),
     ],
 )

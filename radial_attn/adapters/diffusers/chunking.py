@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 
 from radial_attn.adapters.diffusers.internals import has_step_cache, is_group_offloaded
 from radial_attn.adapters.diffusers.model_tree import find_modules, transformers_of
+from radial_attn.adapters.diffusers.own_forward import OwnForward, runs_class_forward
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, built_in_family
 
@@ -53,66 +54,67 @@ def chunk_blocks(pipe: Any) -> ExitStack:
         for blocks, path in zip(family.block_paths, (*family.attention, *family.side_attention), strict=True):
             attention = path.removeprefix(f"{blocks}.")
             forwards += [ChunkedForward(b, attention, family.token_arguments) for b in find_modules(model, blocks)]
-    if not all(_is_bare(forward.block) for forward in forwards):
+    if not all(_is_bare(forward.module) for forward in forwards):
         raise InputError(
             "another tool has wrapped this model's blocks, and would run for each chunk; call chunk_blocks once, "
             "before you turn on offloading or a step cache"
         )
     undo = ExitStack()
     for forward in forwards:
-        forward.block.forward = forward
+        forward.module.forward = forward
         undo.callback(forward.remove)
     return undo
 
 
 def _is_bare(block: nn.Module) -> bool:
-    """Whether a block runs its class's `forward`. Hooks that have been removed leave that bound to the instance."""
+    """Whether a block is neither chunked nor wrapped by another tool."""
     if isinstance(forward := block.forward, ChunkedForward):
         return not forward.is_on
-    return getattr(forward, "__func__", None) is type(block).forward
+    return isinstance(forward, OwnForward) or runs_class_forward(block)
 
 
-class ChunkedForward:
+class ChunkedForward(OwnForward):
     """Stands in for a block's `forward`. `attention` names its self-attention, and `arguments` are as in `Family`."""
 
     def __init__(self, block: nn.Module, attention: str, arguments: tuple[str, ...]) -> None:
-        self.block, self.attention, self.arguments, self.is_on = block, attention, arguments, True
-        self.forward = type(block).forward  # torch.compile cannot look this up on a class of diffusers
+        super().__init__(block, block.forward.forward if isinstance(block.forward, OwnForward) else type(block).forward)
+        self.attention, self.arguments, self.is_on = attention, arguments, True
 
     def remove(self) -> None:
-        self.is_on = False  # a hook that was added later keeps calling this object
-        if vars(self.block).get("forward") is self:
-            del self.block.forward
+        self.is_on = False  # a fused block, or a hook that was added later, keeps calling this object
+        if vars(self.module).get("forward") is self and self.forward is type(self.module).forward:
+            del self.module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self.forward
         # The compiler fuses the arithmetic that takes the memory, and a backward pass would keep every chunk's tensors.
         if not self.is_on or torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
-            return forward(self.block, *args, **kwargs)
-        names = list(inspect.signature(forward).parameters)[1:]
+            return forward(self.module, *args, **kwargs)
+        names = list(inspect.signature(type(self.module).forward).parameters)[1:]
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         tokens = given[self.arguments[0]].shape[1]
         if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2 or self._has_layers_that_run_once():
-            return forward(self.block, *args, **kwargs)
+            return forward(self.module, *args, **kwargs)
         chunks = [dict(given) for _ in range(count)]
         for name in self.arguments:
             if name in given and given[name].shape[1] == tokens:
                 for chunk, part in zip(chunks, given[name].tensor_split(count, 1), strict=True):
                     chunk[name] = part
-        outputs = _Relay(self.block, self.attention, chunks).run_next()
+        outputs = _Relay(self, chunks).run_next()
         return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts, 1), *outputs)
 
     def _has_layers_that_run_once(self) -> bool:
         """A layer's cache would give one chunk another's output, and prefetching would not fetch a layer twice."""
-        layers = (layer for name, layer in self.block.named_children() if name != self.attention)
+        layers = (layer for name, layer in self.module.named_children() if name != self.attention)
         return any(is_group_offloaded(layer) or any(map(has_step_cache, layer.modules())) for layer in layers)
 
 
 class _Relay:
     """One forward of a block. `chunks` has each chunk's arguments."""
 
-    def __init__(self, block: nn.Module, attention: str, chunks: list[dict[str, Any]]) -> None:
-        self.block, self.attention, self.chunks = block, attention, chunks
+    def __init__(self, chunked: ChunkedForward, chunks: list[dict[str, Any]]) -> None:
+        self.block, self.forward, self.attention = chunked.module, chunked.forward, chunked.attention
+        self.chunks = chunks
         self.inputs: list[Tensor] = []  # of self-attention, from the chunks that have reached it
         self.attended: list[Tensor] = []  # its outputs, for the chunks that have not gone on yet
         self.outputs: list[Any] = []
@@ -121,7 +123,7 @@ class _Relay:
         """Run the next chunk and all after it, and return their outputs."""
         stand_in = copy.copy(self.block)  # it shares the layers, and leaves the block as other threads see it
         vars(stand_in)[self.attention] = self._attend
-        output = type(self.block).forward(stand_in, **self.chunks[len(self.inputs)])
+        output = self.forward(stand_in, **self.chunks[len(self.inputs)])
         self.outputs.insert(0, output)
         return self.outputs
 

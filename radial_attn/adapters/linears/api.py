@@ -12,6 +12,7 @@ from torch import nn
 from radial_attn.adapters.diffusers.internals import is_group_offloaded
 from radial_attn.adapters.diffusers.model_tree import transformers_of
 from radial_attn.adapters.linears.formats import Packed, why_no_library
+from radial_attn.adapters.linears.fusing import fuse_blocks
 from radial_attn.adapters.linears.layer import QuantizedLinear
 from radial_attn.adapters.linears.products import has_product, why_not_fast, why_trial_fails
 from radial_attn.backends.machine import default_device
@@ -29,8 +30,8 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
     """Run the linear layers of a transformer's blocks in 8 bits, in place. It changes the video, and cannot be undone.
 
     Weights and activations each get a scale for each row. LoRAs are not quantised, and may be loaded before
-    or after. Call it before you turn on offloading. The model then refuses `fuse_lora`, `unfuse_lora`,
-    `fuse_qkv_projections` and `save_pretrained`.
+    or after. Call it before you turn on offloading or a step cache. The model then refuses `fuse_lora`, `unfuse_lora`,
+    `fuse_qkv_projections` and `save_pretrained`. In Wan and HunyuanVideo, the arithmetic between the layers is fused.
 
     Args:
         model: A transformer, or a pipeline, whose transformers are all changed.
@@ -64,6 +65,7 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
         _refuse_later_calls(transformer)
         for name in list(own):  # each 16-bit weight is freed as soon as it is replaced
             transformer.set_submodule(name, quantized(own.pop(name), format, device))
+        fuse_blocks(transformer, device)
 
 
 def check_device(format: str, device: torch.device, dtype: torch.dtype) -> None:
@@ -95,10 +97,6 @@ def layers_to_quantize(model: nn.Module, format: str) -> dict[str, nn.Linear]:
         raise InputError(f"{type(model).__name__} has no list of blocks with linear layers to quantise")
     if is_group_offloaded(model) or any(layer.weight.is_meta or "forward" in vars(layer) for layer in layers.values()):
         raise InputError("the linear layers are offloaded or hooked; call quantize_linears before you turn that on")
-    if any("lora_magnitude_vector" in name for name, _ in model.named_parameters()):
-        raise InputError(
-            "a DoRA needs the 16-bit weights; call fuse_lora and unload_lora_weights before quantize_linears"
-        )
     check_packings(format, set(filter(None, map(_packing, layers.values()))))
     return layers
 
@@ -127,6 +125,9 @@ def use_own_formats(models: Collection[nn.Module], device: torch.device, dtype: 
             fault = why_not_fast(layer.format, device, dtype, layer.packed.scale.dim() > 0)
             layer.quantizes_inputs = fault is None
             faults.add(fault)
+    for model in models:
+        if any(isinstance(layer, QuantizedLinear) for layer in model.modules()):
+            fuse_blocks(model, device)
     for fault in sorted(filter(None, faults)):
         warnings.warn(f"{fault}; those weights are unpacked for each call, and save memory but no time", stacklevel=2)
 

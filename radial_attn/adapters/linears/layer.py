@@ -44,13 +44,15 @@ class QuantizedLinear(nn.Linear):
         values = self.weight.view(self.out_features, -1)
         return Packed(self.format, values, scale, self.block_scale_bits, column_scale, self.group)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, gelu: bool = False) -> Tensor:
+        """With `gelu`, the inputs first pass through that function, in its tanh approximation."""
         if torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         bias = None if self.bias is None else self.bias.to(inputs.dtype)
         if not self.quantizes_inputs or inputs.numel() == 0:
+            inputs = F.gelu(inputs, approximate="tanh") if gelu else inputs
             return F.linear(inputs, self.packed.unpacked(inputs.dtype), bias)
-        outputs = product(inputs.reshape(-1, self.in_features), self.packed, bias)
+        outputs = product(inputs.reshape(-1, self.in_features), self.packed, bias, gelu)
         if not torch.compiler.is_compiling() and outputs.requires_grad:
             outputs.register_hook(_refuse_gradients)
         return outputs.view(*inputs.shape[:-1], self.out_features)
@@ -59,6 +61,14 @@ class QuantizedLinear(nn.Linear):
         layer = nn.Linear(self.in_features, self.out_features, device="meta")
         layer.weight, layer.bias = nn.Parameter(self.packed.unpacked(dtype), requires_grad=False), self.bias
         return layer
+
+    # A DoRA takes the norms of the weight's rows. PEFT calls `dequantize` for that if a layer has `W_q`, as HQQ's do.
+    @property
+    def W_q(self) -> Tensor:
+        return self.weight
+
+    def dequantize(self) -> Tensor:
+        return self.packed.unpacked(self.compute_dtype or torch.float32)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}, quantizes_inputs={self.quantizes_inputs}"

@@ -26,13 +26,15 @@ def has_product(format: str, rows: int, columns: int) -> bool:
     return format in _OLDEST_GPU and rows % 16 == 0 and columns % (32 if format in BLOCK_SIZES else 16) == 0
 
 
-def product(inputs: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """`inputs @ weight.T + bias`, for a matrix of inputs."""
+def product(inputs: Tensor, weight: Packed, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    """`inputs @ weight.T + bias`, for a matrix of inputs. `gelu` is as in `QuantizedLinear.forward`."""
+    if gelu and (weight.format != "int8" or weight.column_scale is not None):
+        inputs, gelu = F.gelu(inputs, approximate="tanh"), False
     if weight.column_scale is not None:
         inputs = inputs * weight.column_scale.to(inputs.dtype)
     if weight.format in KITCHEN_FORMATS:
         return _through_kitchen(
-            inputs, weight.format, weight.values, weight.scale, weight.block_scales, weight.group, bias
+            inputs, weight.format, weight.values, weight.scale, weight.block_scales, weight.group, bias, gelu
         )
     # This stays in plain torch, so that torch.compile fuses the quantisation into the operation before it.
     by_row, dtype = weight.scale.dim() > 0, inputs.dtype
@@ -52,6 +54,14 @@ def why_not_fast(format: str, device: torch.device, dtype: torch.dtype, by_row: 
     if format in KITCHEN_FORMATS and (fault := why_no_library(format) or _why_no_cuda_kernels()):
         return fault
     return why_trial_fails(format, device, dtype, by_row)
+
+
+@functools.cache
+def has_kitchen_kernels(device: torch.device) -> bool:
+    """Whether comfy-kitchen's CUDA kernels run on this GPU. A CPU runs its plain torch, to show what they compute."""
+    if device.type == "cpu":
+        return why_no_library("int8") is None
+    return arch_of(device) >= _OLDEST_GPU["int8"][0] and not (why_no_library("int8") or _why_no_cuda_kernels())
 
 
 def why_trial_fails(format: str, device: torch.device, dtype: torch.dtype, by_row: bool) -> str | None:
@@ -101,11 +111,12 @@ def _through_kitchen(
     block_scales: Tensor | None,
     group: int,
     bias: Tensor | None,
+    gelu: bool = False,
 ) -> Tensor:
     weight = Packed(format, values, scale, block_scales, group=group)
     with working_on(inputs.device):  # comfy-kitchen launches on the current GPU
         pieces = inputs.contiguous().split(_MOST_ELEMENTS // max(weight.shape))
-        outputs = [_kitchen_product(piece, weight, bias) for piece in pieces]
+        outputs = [_kitchen_product(piece, weight, bias, gelu) for piece in pieces]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
@@ -114,13 +125,14 @@ def _(inputs: Tensor, format: str, values: Tensor, *others: object) -> Tensor:
     return inputs.new_empty(inputs.shape[0], values.shape[0])
 
 
-def _kitchen_product(inputs: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def _kitchen_product(inputs: Tensor, weight: Packed, bias: Tensor | None, gelu: bool) -> Tensor:
     import comfy_kitchen
 
     dtype = inputs.dtype
     if weight.block_scales is None:
         rotation = {"convrot": True, "convrot_groupsize": weight.group} if weight.group else {}
-        return comfy_kitchen.int8_linear(inputs, weight.values.view(torch.int8), weight.scale, bias, dtype, **rotation)
+        values, activation = weight.values.view(torch.int8), "gelu_tanh" if gelu else None
+        return comfy_kitchen.int8_linear(inputs, values, weight.scale, bias, dtype, input_act=activation, **rotation)
     own = _in_blocks(inputs, weight.format)
     assert own.block_scales is not None
     values, blocks = weight.values.view(own.values.dtype), weight.block_scales.view(own.block_scales.dtype)

@@ -5,6 +5,7 @@ Most tests fuse a model that is not quantised, in float32, where rounding hides 
 
 import copy
 import functools
+import inspect
 import pickle
 
 import accelerate
@@ -77,9 +78,11 @@ def fused_calls(run, model):
 @pytest.mark.parametrize(("name", "calls"), list(zip(MODELS, [(4, 4)] * 3 + [(4, 8), (5, 4), (1, 4)], strict=True)))
 def test_fused_blocks_equal_diffusers(name, calls):
     model, run = build(name)
-    want = run(model)
+    want, block = run(model), (model.transformer_blocks if "hunyuan" in name else model.blocks)[0]
+    signature = inspect.signature(block.forward)
     fuse_blocks(model, CPU)
     assert_same(run(model), want)
+    assert inspect.signature(block.forward) == signature
     assert fused_calls(run, model) == calls
 
 

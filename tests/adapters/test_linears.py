@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import radial_attn
@@ -165,9 +166,11 @@ def test_it_compiles_in_one_graph_beside_the_patch(device, format):
     handle = radial_attn.apply(model, pattern="radial", dense_steps=0, dense_layers=0, backend="reference")
     handle.set_step(0, 1)
     want = run(model)
+    torch.compiler.reset()
     for block in model.blocks:
         block.compile(fullgraph=True, backend="inductor" if device == "cuda" else "eager")
-    assert error(run(model), want) < 0.02
+    counters.clear()
+    assert error(run(model), want) < 0.02 and counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("format", ["int8", "MXFP8", "NVFP4"])

@@ -7,7 +7,6 @@ computed twice but the projections of the prompt, and no code of the model is re
 """
 
 import copy
-import inspect
 from contextlib import ExitStack
 from typing import Any
 
@@ -90,7 +89,7 @@ class ChunkedForward(OwnForward):
         # The compiler fuses the arithmetic that takes the memory, and a backward pass would keep every chunk's tensors.
         if not self.is_on or torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled():
             return forward(self.module, *args, **kwargs)
-        names = list(inspect.signature(type(self.module).forward).parameters)[1:]
+        names = self.__signature__.parameters
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         tokens = given[self.arguments[0]].shape[1]
         if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2 or self._has_layers_that_run_once():

@@ -25,10 +25,10 @@ def fuse_blocks(model: nn.Module, device: torch.device) -> None:
         return
     from radial_attn.adapters.linears.fused_forwards import FORWARDS
 
-    blocks = (block for path in family.block_paths for block in find_modules(model, path))
-    for module in (module for block in blocks for module in block.modules()):
-        if stock_name(module) in FORWARDS:
-            set_forward(module, partial(fused_or_stock, type(module).forward))
+    for block in (block for path in family.block_paths for block in find_modules(model, path)):
+        for module in block.modules():
+            if stock_name(module) in FORWARDS:
+                set_forward(module, partial(fused_or_stock, type(module).forward), is_block=module is block)
 
 
 def fused_or_stock(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,10 @@ def rehearse(call: Callable[[], object]) -> list[Any]:
     return [kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels]
 
 
+def is_rehearsing() -> bool:
+    return _rehearsing.get()
+
+
 def for_real(call: Callable[[], _Result]) -> _Result:
     """Let `call` launch its kernels even within a rehearsal, as it must if it times them."""
     return Context().run(call)

@@ -19,6 +19,7 @@ from radial_attn.backends.base import (
     why_too_small,
 )
 from radial_attn.backends.machine import arch_of, upload, why_no_import, why_trial_fails, why_triton_is_too_old
+from radial_attn.backends.rehearsal import is_rehearsing
 from radial_attn.backends.varlen import MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM, TiledVarlenPlan
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Summaries, Tiles
@@ -73,7 +74,9 @@ class TiledBackend(Backend[Tiles]):
         if reason := why_triton_is_too_old(self.oldest_triton(problem)):
             return reason
         plain = replace(problem, head_dim=min(problem.head_dim, MAX_HEAD_DIM), needs=frozenset())
-        return why_trial_fails(self, plain) if problem.device.type == "cuda" else None
+        # A rehearsal only compiles the trial's kernel, so its answer must not be cached.
+        trial = why_trial_fails.__wrapped__ if is_rehearsing() else why_trial_fails
+        return trial(self, plain) if problem.device.type == "cuda" else None
 
     def why_no_gain(self, tokens: int, density: float, device: torch.device) -> str | None:
         return why_too_small(tokens, density, self.min_tokens, self.max_density)

@@ -61,6 +61,7 @@ def _column(score: ToleranceScore) -> dict[str, str]:
         "tolerance": f"{score.tolerance:g}",
         "mean density": f"{score.density:.3f}",
         **{f"heads that ran {kind}": f"{share:.1%}" for kind, share in score.kinds.items()},
+        "heads in 8 bits": f"{score.quantized:.1%}",
         "rms error": f"{score.error:.4f}",
         "rms error / tolerance": f"{score.error / score.tolerance:.2f}",
         "worst call": f"{score.worst_error:.4f}",
@@ -96,6 +97,7 @@ def show_hard_heads(
         ratios = (f"{error / score.tolerance:.2f}" for error in (score.worst_error, score.checked_error))
         radial = f"{score.radial_density:.3f}", f"{score.radial_error:.4f}"
         ran = ", ".join(kind if share == 1 else f"{share:.0%} {kind}" for kind, share in score.kinds.items() if share)
+        ran += f"; {score.quantized:.0%} in 8 bits" if score.quantized else ""
         cells = score.heads, f"{score.tolerance:g}", f"{score.density:.3f}", *ratios, *radial
         typer.echo(f"{table_row(cells, others=9)}  {ran}")
     return {"grid": sides, "seeds": seeds, "backend": backend, "scores": scores}

@@ -148,6 +148,11 @@ class Selector:
         """The reason that the method cannot beat dense attention at this size, whatever the backend, or None."""
         return None
 
+    @property
+    def checked_tolerance(self) -> float | None:
+        """The tolerance that every call measures itself against, if any. `backend="auto"` may then take `int8`."""
+        return None
+
     def select(self, call: AttentionCall) -> Selection:
         """The blocks that the call attends to."""
         raise NotImplementedError(f"{type(self).__name__} must define select or attend")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # The relative error that rounding alone gives a call: by the name of its dtype, and on an 8-bit backend.
 ROUNDING, ROUNDING_IN_8_BITS = {"bfloat16": 0.002, "float16": 0.0003}, 0.008
+# 8 bits cannot hold a tolerance below this on a head that is like noise, and such heads run dense.
+LEAST_TOLERANCE_ON_NOISE = 0.02
 
 
 class Kind(IntEnum):
@@ -29,6 +31,7 @@ class HeadChecks(NamedTuple):
         density: The share of all blocks that the head computed exactly.
         kind: A `Kind`.
         is_capped: 1 for all heads of an item in which the ceiling on the density kept the tolerance from being held.
+        is_quantized: 1 if the head's output was computed in 8 bits.
     """
 
     squared_error: Tensor
@@ -36,3 +39,4 @@ class HeadChecks(NamedTuple):
     density: Tensor
     kind: Tensor
     is_capped: Tensor
+    is_quantized: Tensor

@@ -13,6 +13,7 @@ from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid, hides_keys
 from radial_attn.layout.block_layout import BlockLayout, block_shape
 from radial_attn.masks import FixedSelector, Mask, Selector, Use
+from radial_attn.masks.adaptive.precision import fastest_within, int8_works
 from radial_attn.runtime.route import Route
 from radial_attn.runtime.schedule import Stage
 from radial_attn.runtime.settings import Settings
@@ -53,8 +54,9 @@ class Routes:
         mask: Mask,
         settings: Settings,
         choose: ChooseBackend,
+        has_int8: Callable[[Problem], bool] = int8_works,
     ) -> "Routes":
-        """`is_padded` says whether calls come with a padding mask, and `choose` finds the backend for a problem."""
+        """`is_padded` says whether calls come with a padding mask. `choose` and `has_int8` stand for the machine."""
         selector, is_auto = mask.prepare(grid, settings), settings.backend == "auto"
         is_causal, gradients = (
             hides_keys(grid.query_tokens, grid.tokens, grid.causal),
@@ -71,8 +73,10 @@ class Routes:
         may_run_dense = is_auto and not mask.needs_layer  # dense attention would lack that method's own output
         if may_run_dense and (reason := _why_no_gain(selector, backend, grid, problem.device)):
             return cls(grid, problem.device, selector, reason, stock, stock, stock)
+        pairs, tolerance = grid.query_tokens * grid.tokens, selector.checked_tolerance if is_auto else None
+        fastest = fastest_within(tolerance, pairs, backend, own, has_int8)
         sparse = Route(
-            grid, selector, backend.name, True, settings, backend.gpu_kernels, needs_layer=mask.needs_layer,
+            grid, selector, fastest.name, True, settings, backend.gpu_kernels, needs_layer=mask.needs_layer,
             why_no_gradients=settings.why_unsupported(Use.GRADIENTS, selector=selector),
         )  # fmt: skip
 

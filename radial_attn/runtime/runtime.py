@@ -13,6 +13,8 @@ from torch import Tensor
 
 from radial_attn.backends import choose_backend, why_no_gpu_kernel
 from radial_attn.backends.base import Feature, Problem
+from radial_attn.backends.machine import arch_of
+from radial_attn.backends.rehearsal import rehearse_once
 from radial_attn.errors import InputError, RadialError, whole_number
 from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
@@ -292,8 +294,11 @@ class Runtime:
             run.tally = Tally(self.model, radial)
 
     def _choose(self, grid: TokenGrid, problem: Problem, is_padded: bool) -> Routes:
+        choose = partial(Routes.choose, grid, problem, is_padded, self.mask, self.settings, choose_backend)
+        if self.settings.tolerance and arch_of(problem.device):  # two backends may be tried out, so compile both now
+            rehearse_once((problem, self.settings.backend), problem.device, choose)
         try:
-            return Routes.choose(grid, problem, is_padded, self.mask, self.settings, choose_backend)
+            return choose()
         except RadialError:  # such as for causal chunks
             if (radial := self.fallback) is None:
                 raise

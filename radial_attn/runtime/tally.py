@@ -146,7 +146,7 @@ class Tally:
         self.add_step(step, bool(sparse))
         self._report = replace(
             report,
-            backend=routes.sparse.backend if sparse else report.backend,
+            backend=sparse[-1][0].route.backend if sparse else report.backend,
             dense_backend=dense[-1] if dense else report.dense_backend,
             grid=routes.grid,
             density=routes.selector.density,

@@ -76,6 +76,11 @@ def test_a_tolerance_gets_a_range_which_a_ceiling_clips(run, capsys):
     assert capped["density_range"] == [usual.low, usual.mean] and slow < capped["speedup_range"][0] < row["speedup"]
 
 
+def test_auto_counts_on_int8_where_the_tolerance_has_room(run):
+    auto, hopper = (run(f"--model wan2.1-14b --backend {backend}") for backend in ("auto", "hopper"))
+    assert auto["balanced"]["seconds"] < hopper["balanced"]["seconds"] and auto["best"] == hopper["best"]
+
+
 def test_a_clip_that_is_too_short_gains_nothing_and_says_why(run, capsys):
     assert run("--model wan2.1-1.3b --size 480x832x5 --quality fast")["fast"]["speedup"] == pytest.approx(1)
     assert "too small to gain" in capsys.readouterr().out
@@ -96,6 +101,9 @@ class CountedCosts:
 
     def backend(self, name):
         return BACKENDS["reference"]
+
+    def has_int8(self, problem):
+        return False
 
     def rest(self, compiled, fp8):
         return 0

@@ -81,6 +81,7 @@ def test_a_miss_that_leaves_the_sample_counts_for_a_few_more_levels(kernels):
     after = table[0, 1 + 5 : 1 + DENSE]
     assert after[0] >= 1 and (after.diff() < 0).all() and after[5] < 0.01 and table[0, 1 + DENSE] == 0
     assert log_gains[0, 0] == LOG_GAINS[-1]
-    by_kernel = kernels.curves_of(errors[None], norms, tried, errors.new_tensor(LOG_GAINS))
+    by_kernel, expected = kernels.curves_of(errors[None], norms, tried, errors.new_tensor(LOG_GAINS))
     torch.testing.assert_close(by_kernel.table, table)
     assert torch.equal(by_kernel.log_gains[:, :5], log_gains[:, :5])
+    assert expected[0, :LEVELS].tolist() == pytest.approx([1] * 5 + [0] * (LEVELS - 5))

@@ -136,8 +136,8 @@ def apply(
             `"adaptive"`, which chooses blocks by their contents; or your own `BlockLayout`, or a
             `radial_attn.masks.Mask`.
         block_size: 128 or 64.
-        backend: `"auto"` takes the fastest exact one, and runs dense where sparse would not be faster. A named one
-            always runs, or raises `BackendError`.
+        backend: `"auto"` takes the fastest exact one, or `"int8"` where that is faster and the tolerance has room for
+            it. It runs dense where sparse would not be faster. A named one always runs, or raises `BackendError`.
         compile: Also compile the transformer's repeated blocks with `torch.compile`.
         far_field: The skipped blocks also take part, through summaries of similar keys.
         measure: Put each layer's error against dense attention in the report, and each head's recall, which is the

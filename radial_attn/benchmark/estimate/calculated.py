@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from radial_attn.backends import BACKENDS
-from radial_attn.backends.base import Backend
+from radial_attn.backends.base import Backend, Problem
 from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.errors import InputError
 from radial_attn.masks.base import Selector
@@ -32,6 +32,9 @@ class CalculatedCosts:
         if name != "auto" and name not in _ATTENTION:
             raise InputError(f"there is no measured rate for {name}; choose from auto, {', '.join(_ATTENTION)}")
         return BACKENDS["hopper" if name == "auto" else name]
+
+    def has_int8(self, problem: Problem) -> bool:
+        return True
 
     def rest(self, compiled: bool, fp8: bool) -> float:
         work, config = self.work, self.work.preset.config

@@ -24,6 +24,7 @@ from radial_attn.benchmark.estimate.workload import Workload
 from radial_attn.benchmark.timing import interleaved_medians
 from radial_attn.errors import InputError, one_line
 from radial_attn.masks import RADIAL
+from radial_attn.masks.adaptive.precision import int8_works
 from radial_attn.masks.base import Selector
 from radial_attn.runtime import Runtime
 from radial_attn.runtime.settings import Settings
@@ -45,6 +46,9 @@ class MeasuredCosts:
 
     def backend(self, name: str) -> Backend:
         return choose_backend(name, Problem(self.device, self.dtype, self.work.head_dim))
+
+    def has_int8(self, problem: Problem) -> bool:
+        return int8_works(replace(problem, dtype=self.dtype))
 
     def rest(self, compiled: bool, fp8: bool) -> float:
         return self._rest(compiled, fp8)

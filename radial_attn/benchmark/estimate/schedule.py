@@ -69,7 +69,8 @@ def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8
 def _mean_attention(work: Workload, costs: Costs, settings: Settings) -> tuple[float, float | None, str | None]:
     """The mean seconds of a call on the runtime's own routes, the density after the warm-up, and why there is none."""
     problem, is_hosts = Problem(costs.device, torch.bfloat16, work.head_dim), costs.dense_backend != "native"
-    routes = Routes.choose(work.grid, problem, work.is_padded, settings.mask, settings, lambda n, _: costs.backend(n))
+    machine = lambda name, _: costs.backend(name), costs.has_int8
+    routes = Routes.choose(work.grid, problem, work.is_padded, settings.mask, settings, *machine)
 
     @cache
     def seconds(route: Route) -> float:

@@ -7,7 +7,7 @@ import torch
 
 from radial_attn.adapters.diffusers.patch import Patch
 from radial_attn.adapters.diffusers.pipeline_runtime import PipelineRuntime
-from radial_attn.backends.base import Backend
+from radial_attn.backends.base import Backend, Problem
 from radial_attn.benchmark.denoising import random_transformer
 from radial_attn.families import FAMILIES, Family, Preset
 from radial_attn.grid import TokenGrid
@@ -52,6 +52,9 @@ class Costs(Protocol):
 
     def backend(self, name: str) -> Backend:
         """The backend that this setting would take."""
+
+    def has_int8(self, problem: Problem) -> bool:
+        """Whether `int8` runs on the GPU."""
 
     def rest(self, compiled: bool, fp8: bool) -> float:
         """All of a block but its self-attention."""

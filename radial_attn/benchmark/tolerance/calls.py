@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from radial_attn.backends import Feature, Problem
 from radial_attn.grid import TokenGrid
+from radial_attn.masks.adaptive.precision import backend_for
 from radial_attn.masks.base import Attended, AttentionCall
 from radial_attn.masks.checks import HeadChecks, Kind
 from radial_attn.runtime.settings import Settings
@@ -23,6 +25,11 @@ def adaptive_call(
     settings = Settings(pattern="adaptive", tolerance=tolerance, density=density, backend=backend)
     selector = settings.mask.prepare(grid, settings)
     return lambda q, k, v, scale: selector.attend(AttentionCall(q, k, v, None, scale, grid, settings, backend, False))
+
+
+def backend_name(backend: str, tolerance: float, grid: TokenGrid, problem: Problem) -> str:
+    """What `backend` stands for under this tolerance. By its name it runs even short calls, which `auto` runs dense."""
+    return backend_for(backend, tolerance, grid.tokens**2, problem.needing(Feature.ADAPTIVE)).name
 
 
 def true_error(out: Tensor, dense: Tensor) -> Tensor:
@@ -40,18 +47,21 @@ class CallChoices:
         density: The mean over its heads.
         kinds: The share of its heads that ran each `Kind`, by the name in lower case.
         checked_error: The relative error that the call measured on its own probes.
+        quantized: The share of its heads whose output was computed in 8 bits.
     """
 
     density: float
     kinds: dict[str, float]
     checked_error: float
+    quantized: float
 
     @classmethod
     def of(cls, checks: HeadChecks | None) -> "CallChoices":
         assert checks is not None, "a call with a tolerance returns its checks"
-        error, norm, density, kind, _ = (field.cpu() for field in checks)
+        error, norm, density, kind, _, is_quantized = (field.cpu() for field in checks)
         kinds = {one.name.lower(): float((kind == int(one)).float().mean()) for one in Kind}
-        return cls(float(density.mean()), kinds, math.sqrt(error.sum() / norm.sum()) if norm.any() else 0.0)
+        checked_error = math.sqrt(error.sum() / norm.sum()) if norm.any() else 0.0
+        return cls(float(density.mean()), kinds, checked_error, float(is_quantized.mean()))
 
 
 def mean_kinds(calls: Sequence[CallChoices]) -> dict[str, float]:

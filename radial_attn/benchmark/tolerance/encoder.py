@@ -20,6 +20,7 @@ from radial_attn.benchmark.tolerance.calls import (
     AdaptiveCall,
     CallChoices,
     adaptive_call,
+    backend_name,
     mean_kinds,
     true_error,
     worst,
@@ -58,6 +59,7 @@ class ToleranceScore:
     Attributes:
         density: The mean over the calls, as `ms` is.
         kinds: The share of the heads that ran each `Kind`.
+        quantized: The share of the heads whose output was computed in 8 bits.
         error: The rms of the calls' errors against dense attention on all queries.
         checked_error: The rms of the errors that they measured on their own probes.
         one_density: The density that has the same `error`, or None if that is outside the measured ones.
@@ -66,6 +68,7 @@ class ToleranceScore:
     tolerance: float
     density: float
     kinds: dict[str, float]
+    quantized: float
     error: float
     worst_error: float
     checked_error: float
@@ -101,7 +104,8 @@ def score_tolerances(
     shares = {AdaptiveRule(density).share_kept(grid.tokens, grid.tokens): density for density in _DENSITIES}
     checked: dict[float, list[Call]] = {tolerance: [] for tolerance in tolerances}
     fixed: dict[float, list[Call]] = {share: [] for share in shares if share < 1}
-    settings = [(adaptive_call(grid, chosen.name, tolerance), calls) for tolerance, calls in checked.items()]
+    names = {tolerance: backend_name(backend, tolerance, grid, encoder.problem) for tolerance in tolerances}
+    settings = [(adaptive_call(grid, names[tolerance], tolerance), calls) for tolerance, calls in checked.items()]
     settings += [(adaptive_call(grid, chosen.name, density=shares[share]), calls) for share, calls in fixed.items()]
     dense_times: list[float] = []
 
@@ -151,6 +155,7 @@ def _score(tolerance: float, calls: list[Call], densities: Sequence[OneDensity])
         tolerance,
         statistics.fmean(one.density for one in choices),
         mean_kinds(choices),
+        statistics.fmean(one.quantized for one in choices),
         error,
         worst([call.error for call in calls]),
         _rms([one.checked_error for one in choices]),

@@ -11,7 +11,14 @@ from radial_attn.backends import Problem, choose_backend
 from radial_attn.backends.base import Feature
 from radial_attn.backends.machine import default_dtype
 from radial_attn.benchmark.dense import dense_attention
-from radial_attn.benchmark.tolerance.calls import CallChoices, adaptive_call, mean_kinds, true_error, worst
+from radial_attn.benchmark.tolerance.calls import (
+    CallChoices,
+    adaptive_call,
+    backend_name,
+    mean_kinds,
+    true_error,
+    worst,
+)
 from radial_attn.benchmark.tolerance.hard_heads import HEAD_DIM, KINDS, Sides, hard_heads
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
@@ -32,6 +39,7 @@ class HeadScore:
         kinds: The share of the heads that ran each `Kind`.
         worst_error: The largest relative error against dense attention on all queries.
         checked_error: The error that the calls measured on their own probes.
+        quantized: The share of the heads whose output was computed in 8 bits.
     """
 
     heads: str
@@ -42,6 +50,7 @@ class HeadScore:
     checked_error: float
     radial_density: float
     radial_error: float
+    quantized: float
 
 
 def sides_of(height: int, width: int, frames: int) -> Sides:
@@ -60,7 +69,10 @@ def score_hard_heads(
     chosen = choose_backend(backend, problem.needing(Feature.ADAPTIVE, True))
     grid = TokenGrid(sides[0], sides[1] * sides[2], columns=sides[2])
     layout = radial_layout(grid.frames, grid.tokens_per_frame)
-    calls = {tolerance: adaptive_call(grid, chosen.name, tolerance) for tolerance in tolerances}
+    calls = {
+        tolerance: adaptive_call(grid, backend_name(backend, tolerance, grid, problem), tolerance)
+        for tolerance in tolerances
+    }
     for name in (*KINDS, _MIXED, _MIXED_EVENLY):
         radial_errors = []
         cases: dict[float, list[tuple[float, CallChoices]]] = {tolerance: [] for tolerance in calls}
@@ -82,6 +94,7 @@ def score_hard_heads(
                 statistics.fmean(one.checked_error for one in choices),
                 layout.density,
                 statistics.fmean(radial_errors),
+                statistics.fmean(one.quantized for one in choices),
             )
 
 

@@ -188,7 +188,7 @@ def of_runs(
     from radial_attn.masks.adaptive.kernels.choice import choose
 
     slots, width = rule.summary_slots(k.shape[1]), backend.tile_width(problem_of(q))
-    tiles, log_weights = choose(importance, runs, ordering.counts, slots, width, decision)
+    tiles, log_weights = choose(importance, runs, ordering.counts, slots, width, decision, backend.exact)
     keys, values = _as_batches(runs.kv, k.shape[1], k.shape[3])
     key, value = _as_batches(runs.vectors, slots, k.shape[3])
     orders, summaries = (ordering.queries, ordering.keys), Summaries(key, value, log_weights[None], BLOCK, slope)
@@ -211,10 +211,13 @@ def groups_of_heads(q: Tensor, k: Tensor, backend: Backend[Any], gathers: bool =
     heads, width, dim = q.shape[2], backend.tile_width(problem_of(q)), pad_head_dim(k.shape[3])
     blocks = ceil_div(q.shape[1], BLOCK) * run_slots(k.shape[1]) * RUN // BLOCK
     ordering = heads * max(q.shape[1], k.shape[1]) * (20 + dim * k.element_size() / PART)
-    keys = k.shape[1] * dim * (2.1 * gathers * k.element_size() + (0 if backend.exact else 1))
+    keys = k.shape[1] * dim * (2.1 * gathers * k.element_size() + (0 if backend.exact else 2))
     slope = 4 * SLOPE_PIECES * dim**2
     tables = 4 * blocks * (1 + BLOCK // RUN + BLOCK // width)  # importance, log-weights and tiles
     room = (_MEMORY_SHARE if gathers else _TABLES_SHARE) * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
     most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
-    step = ceil_div(heads, ceil_div(heads, min(max(1, int(most)), MOST_HEADS_AT_ONCE)))
+    most = min(max(1, int(most)), MOST_HEADS_AT_ONCE)
+    # Triton compiles a kernel once more for a slice of the heads' numbers that does not start on 16 bytes.
+    unit = 4 if not gathers and 4 <= most < heads else 1
+    step = unit * ceil_div(heads, unit * ceil_div(heads, most // unit * unit))
     return [slice(first, min(first + step, heads)) for first in range(0, heads, step)]

@@ -16,6 +16,7 @@ from radial_attn.grid import TokenGrid, ceil_div
 from radial_attn.masks.adaptive.arrangement import Arrangement, arrange, problem_of
 from radial_attn.masks.adaptive.compiling import compile_kernels
 from radial_attn.masks.adaptive.kernels.method import BLOCK
+from radial_attn.masks.adaptive.precision import backend_for, exact_kernels
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem, stand_by
 from radial_attn.masks.adaptive.training import attend_with_gradients
@@ -62,7 +63,8 @@ def adaptive_attention(
         kv_lengths: Integers `[batch]` on `q`'s device. Tokens at or past an item's length have no effect on the others,
             whatever they hold. Their own rows are computed dense, so much padding costs time.
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
-        backend: `"auto"` takes the fastest 16-bit backend. A named one runs or raises `BackendError`.
+        backend: `"auto"` takes the fastest 16-bit backend, or `int8` where that is faster and the `tolerance` has room
+            for its rounding. A named one runs or raises `BackendError`.
         tolerance: The relative L2 error that each batch item may have against dense attention. The call tries every
             head on a sample of the queries, and gives it the fewest blocks that hold this, up to all of them.
         grid: Where the video lies among the tokens, in place of `leading` and `trailing`. With a `tolerance`, a head
@@ -186,9 +188,9 @@ def _adaptive_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rule = AdaptiveRule(density, leading, trailing, tolerance, frames, tokens_per_frame)
     sizes = q.shape[1], k.shape[1]
+    problem = problem_of(q)
     peers = None if peer_group is None or peer_heads is None else Peers(peer_group, tuple(peer_heads))
     with working_on(q.device):
-        chosen = choose_backend(backend, problem_of(q))
         recall, checks = _measurements(q, measure, reports, peer_heads)
         recall.fill_(1)
         if rule.is_dense(*sizes) or (backend == "auto" and rule.why_no_gain(*sizes, q.device)):
@@ -196,8 +198,10 @@ def _adaptive_op(
                 fields = HeadChecks(*checks.zero_().unbind(2))
                 fields.density.fill_(1)
                 fields.kind.fill_(Kind.DENSE)
-            return _dense(q, k, v, kv_lengths, rule, scale, chosen), recall, checks
-        compile_kernels(q, k, v, kv_lengths, rule, scale, chosen)
+            return _dense(q, k, v, kv_lengths, rule, scale, choose_backend(backend, problem)), recall, checks
+        compile_kernels(q, k, v, kv_lengths, rule, scale, backend)
+        chosen = backend_for(backend, tolerance, q.shape[1] * k.shape[1], problem)
+        exact = None if chosen.exact or tolerance is None else exact_kernels(problem)
         # The output is allocated as late as possible, so that the probes can use its memory first.
         output = functools.cache(lambda: q.new_empty(q.shape))
 
@@ -213,10 +217,12 @@ def _adaptive_op(
             return output(), recall, checks.zero_()
         for item in range(len(q)):
             if peers is not None and not q.shape[2]:
-                stand_by(peers, checks[item] if reports else None, q.device)
+                stand_by(peers, exact is not None, checks[item] if reports else None, q.device)
                 continue
             checked = CheckedItem(item, q, k, v, kv_lengths, rule, scale, chosen, peers)
             attend(checked.arrange())
+            if exact is not None:
+                checked.mend(output(), exact)
             if reports:
                 checks[item] = checked.checks(output())
             del checked

@@ -1,25 +1,31 @@
-"""Adaptive attention has up to 22 kernels, so the first call of each kind compiles them side by side."""
+"""Adaptive attention has over 20 kernels, so the first call of each kind compiles them side by side."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from radial_attn.backends.base import Backend
 from radial_attn.backends.rehearsal import rehearse_once
-from radial_attn.masks.adaptive.arrangement import arrange
+from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.precision import LEAST_TOLERANCE, backend_for, exact_kernels
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.call import CheckedItem
 
 
 def compile_kernels(
-    q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, rule: AdaptiveRule, scale: float, backend: Backend[Any]
+    q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor | None, rule: AdaptiveRule, scale: float, name: str
 ) -> None:
     """If a later call of the same kind needs a kernel that the first did not, that one is compiled at its launch."""
-    if backend.gpu_kernels:
-        sizes = q.shape[1].bit_length(), k.shape[1].bit_length(), q.shape[3]
-        kind = backend.name, q.dtype, sizes, kv_lengths is None, rule.tolerance is None, bool(rule.frames)
-        rehearse_once(kind, q.device, partial(attend_first_item, q, k, v, kv_lengths, rule, scale, backend))
+
+    def call() -> None:
+        # The backend is chosen within the rehearsal, because trying one out takes a kernel too.
+        backend = backend_for(name, rule.tolerance, q.shape[1] * k.shape[1], problem_of(q))
+        if backend.gpu_kernels:
+            attend_first_item(q, k, v, kv_lengths, rule, scale, backend)
+
+    sizes = q.shape[1].bit_length(), k.shape[1].bit_length(), q.shape[3]
+    has_room = None if rule.tolerance is None else rule.tolerance >= LEAST_TOLERANCE
+    rehearse_once((name, q.dtype, sizes, kv_lengths is None, has_room, bool(rule.frames)), q.device, call)
 
 
 def attend_first_item(
@@ -33,4 +39,6 @@ def attend_first_item(
         part.attend(backend, scale, out)
         del part  # free its memory before the next one is built
     if checked is not None:
+        if not backend.exact:
+            checked.mend(out, exact_kernels(problem_of(q)))
         checked.checks(out)

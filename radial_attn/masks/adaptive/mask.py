@@ -79,6 +79,10 @@ class AdaptiveSelector(Selector):
     def why_no_gain(self, device: torch.device) -> str | None:
         return self.rule.why_no_gain(*self.sizes, device)
 
+    @property
+    def checked_tolerance(self) -> float | None:
+        return self.rule.tolerance
+
     def attend(self, call: AttentionCall) -> Attended:
         inputs = call.q, call.k, call.v, call.kv_lengths, self.rule, call.scale, call.backend
         reports = self.rule.tolerance is not None

@@ -67,7 +67,7 @@ def _forward_op(
     out, recall, record = q.new_empty(q.shape), _full_recall(q, measure), Record.blank(q, k, rule)
     with working_on(q.device):
         chosen = _backend(backend, q)
-        compile_kernels(q, k, v, kv_lengths, rule, scale, chosen)
+        compile_kernels(q, k, v, kv_lengths, rule, scale, chosen.name)
         for part in arrange(q, k, v, kv_lengths, rule, scale, chosen):
             lse = part.attend(chosen, scale, out, needs_lse=True)
             assert lse is not None

@@ -22,7 +22,7 @@ class Report:
     Attributes:
         model: The name of the preset, or of the user's family.
         settings: Those in force, with the preset's values filled in.
-        backend: What ran the sparse calls; None if there were none.
+        backend: What ran the latest sparse call; None if there was none.
         dense_backend: What ran the dense calls: a backend's name, or `"stock"`. None if there were none.
         grid: The tokens of the latest forward.
         density: The share of blocks that its layout keeps; where calls differ, as under `min_recall`, their mean.
@@ -37,7 +37,8 @@ class Report:
             a few of them otherwise.
         attention_seconds: The time that all the calls took. None if any was compiled, or left to another tool.
         run_seconds: With that, the time from the start of the first call to the end of the last.
-        check: Under a tolerance, the calls' errors as multiples of it, and how often the ceiling on the density bound.
+        check: Under a tolerance, the calls' errors as multiples of it, how often the ceiling on the density bound,
+            and how many heads `int8` left to 16 bits.
         choices: Under a tolerance, what each layer and head ran.
         why_unmeasured: If sparse calls ran and `error` is None, the reason and the way to get it.
 
@@ -136,6 +137,10 @@ class Report:
         if self.sparse_calls:
             parts = f"{self.sparse_calls:,} calls on {self.backend}", f"density {self.density:.3f}"
             rows.append(("sparse", ", ".join([*parts, *self.settings.method_summary])))
+        if (check := self.check) is not None and check.int8_calls:
+            rest = "" if check.int8_calls == self.sparse_calls else ", and the warm-up in 16"
+            mended = f"{check.mended_heads:,} of their {check.int8_heads:,} heads needed 16 bits to hold the tolerance"
+            rows.append(("int8", f"{check.int8_calls:,} of those ran in 8 bits{rest}; {mended}"))
         if self.dense_calls:
             rows.append(("dense", f"{self.dense_calls:,} calls on {self.dense_backend} attention"))
         if self.bypassed_calls:

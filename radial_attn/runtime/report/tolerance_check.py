@@ -34,6 +34,9 @@ class ToleranceCheck:
         capped_calls: The calls in which the ceiling on the density kept a head from the blocks that it needed.
         unprobed_calls: The calls that ran dense without measuring.
         not_finite_calls: The calls whose output was not finite. The ratios leave those outputs out.
+        int8_calls: The calls that `int8` ran. The warm-up's are never among them.
+        int8_heads: Their heads, over all items of a batch.
+        mended_heads: Those of them that ran in 16 bits after all, because 8 would not hold the tolerance.
     """
 
     tolerances: list[float]
@@ -47,6 +50,9 @@ class ToleranceCheck:
     capped_calls: int = 0
     unprobed_calls: int = 0
     not_finite_calls: int = 0
+    int8_calls: int = 0
+    int8_heads: int = 0
+    mended_heads: int = 0
 
     @property
     def is_missed(self) -> bool:
@@ -73,6 +79,8 @@ class CheckSums:
         self.calls, self.choices = 0, ChoiceSums()
         self._errors: defaultdict[Terms, ErrorSums] = defaultdict(ErrorSums)
         self._counts: DeviceSums[None] = DeviceSums()
+        self._int8_calls = self._int8_heads = 0
+        self._quantized_heads: DeviceSums[None] = DeviceSums()
 
     def add(self, calls: Sequence[tuple[str, Terms, HeadChecks]]) -> None:
         """Each call comes with its layer. Calls that are alike, as a forward's are, share their launches."""
@@ -87,6 +95,10 @@ class CheckSums:
             self._errors[terms].add(layers, (summed.squared_error / summed.squared_norm).sqrt().where(~is_unprobed, 0))
             self._counts.add(None, torch.stack([summed.is_capped.any(1), is_unprobed.all(1)]).sum(1))
             self.choices.add(layers, each.density, each.kind)
+            if terms.backend == "int8":
+                self._int8_calls += len(group)
+                self._int8_heads += each.is_quantized.numel()
+                self._quantized_heads.add(None, each.is_quantized.count_nonzero())
         self.calls += len(calls)
 
     def read(self) -> tuple[ToleranceCheck | None, list[ErrorTotal]]:
@@ -110,5 +122,8 @@ class CheckSums:
             capped_calls=sum(capped for capped, _ in counts),
             unprobed_calls=sum(unprobed for _, unprobed in counts),
             not_finite_calls=sum(total.not_finite for _, total in totals),
+            int8_calls=self._int8_calls,
+            int8_heads=self._int8_heads,
+            mended_heads=self._int8_heads - sum(heads for _, heads in self._quantized_heads.read()),
         )
         return check, [total for _, total in totals]

@@ -95,7 +95,7 @@ def _largest(importance: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl
     return (rank > least) | ((rank == least) & (tl.cumsum((rank == least).to(tl.int32), 0) <= spare))
 
 
-@triton.jit(do_not_specialize=["heads", "rows"])
+@triton.jit(do_not_specialize=["heads", "rows", "is_16_bit"])
 def _keep(
     importance: tl.tensor,
     numbers: tl.tensor,
@@ -108,19 +108,24 @@ def _keep(
     rows: tl.tensor,
     runs: tl.tensor,
     slots: tl.tensor,
+    is_16_bit: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLIT: tl.constexpr,
     decision: tl.tuple,
 ) -> None:
-    """Write one row's kept tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide."""
+    """Write one row's kept tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide.
+
+    The row of a head that runs in the other precision starts as -1, so the attention kernel passes over it.
+    """
     entry = tl.program_id(0)
     head, row, column = entry // rows, entry % rows, tl.arange(0, COLUMNS)
     q_blocks, k_blocks, count = tl.load(counts), tl.load(counts + 1), tl.load(counts + 2)
     columns, is_exact, exact_rows = tl.cdiv(tl.load(counts + 3), BLOCK), row >= q_blocks, rows - q_blocks
-    head_turn, log_gain = head, 0.0
+    head_turn, log_gain, own_entry = head, 0.0, entry
     before = (head * q_blocks + tl.minimum(row, q_blocks)) * count  # the video's blocks that earlier rows keep
     if len(decision) > 0:
-        options, log_gains, costs, radial_levels, radial_starts = decision
+        options, log_gains, costs, radial_levels, radial_starts, in_16_bits = decision
+        own_entry = tl.where(tl.load(in_16_bits + head) == is_16_bit, entry, -1)
         option = tl.load(options + head)
         log_gain = tl.load(log_gains + head * 2 * LEVELS + option)
         other, cost = tl.arange(0, _MOST_HEADS), tl.load(costs + option)
@@ -135,6 +140,15 @@ def _keep(
         else:
             before += tl.minimum(row, q_blocks) * count
 
+    start = before + head * (q_blocks * (columns - k_blocks) + exact_rows * columns)
+    start += tl.minimum(row, q_blocks) * (columns - k_blocks) + tl.maximum(row - q_blocks, 0) * columns
+    tl.store(indptr + entry, start * SPLIT)
+    # The long rows of all heads start first, so that none is left running alone at the end.
+    turn = tl.where(is_exact, head * exact_rows + row - q_blocks, heads * exact_rows + head_turn * q_blocks + row)
+    tl.store(start_order + turn, own_entry)
+    if (own_entry < 0) & (is_16_bit != 0):  # the 8-bit pass comes first, and its blocks are read for all heads
+        return
+
     is_video = (column < k_blocks) & (row < q_blocks)
     own = tl.load(importance + entry.to(tl.int64) * (runs // RUNS_IN_BLOCK) + column, mask=is_video, other=0.0)
     kept = _largest(own, column < k_blocks, count)
@@ -143,17 +157,11 @@ def _keep(
         kept = tl.where(option >= LEVELS, level <= option - LEVELS, kept)
     kept = (kept | ~is_video) & (column < columns)
 
-    start = before + head * (q_blocks * (columns - k_blocks) + exact_rows * columns)
-    start += tl.minimum(row, q_blocks) * (columns - k_blocks) + tl.maximum(row - q_blocks, 0) * columns
     place = start + tl.cumsum(kept.to(tl.int32), 0) - 1
     for piece in tl.static_range(SPLIT):
         tl.store(indices + place * SPLIT + piece, column * SPLIT + piece, mask=kept)
-    tl.store(indptr + entry, start * SPLIT)
     if entry == heads * rows - 1:
         tl.store(indptr + entry + 1, (start + tl.sum(kept.to(tl.int32))) * SPLIT)
-    # The long rows of all heads start first, so that none is left running alone at the end.
-    turn = tl.where(is_exact, head * exact_rows + row - q_blocks, heads * exact_rows + head_turn * q_blocks + row)
-    tl.store(start_order + turn, entry)
 
     run = RUNS_IN_BLOCK * column[:, None] + tl.arange(0, RUNS_IN_BLOCK)[None, :]
     weights = tl.load(numbers + head * 3 * runs + run, mask=run < slots) + log_gain
@@ -179,11 +187,12 @@ def row_launch(importance: Tensor) -> dict[str, int]:
 
 
 def choose(
-    importance: Tensor, runs: Runs, counts: Tensor, slots: int, width: int, decision: Decision | None = None
+    importance: Tensor, runs: Runs, counts: Tensor, slots: int, width: int, decision: Decision | None, is_16_bit: bool
 ) -> tuple[Tiles, Tensor]:
     """The kept tiles, whose `order` covers all heads, and the summaries' log-weights, `[heads, rows, slots]`.
 
-    Without a `decision`, every row keeps the number of blocks that `counts` has.
+    Without a `decision`, every row keeps the number of blocks that `counts` has. With one, only the heads that it
+    gives to a kernel of this precision will run.
     """
     (heads, rows, _), split = importance.shape, method.BLOCK // width
     indptr, indices, order = (
@@ -199,6 +208,7 @@ def choose(
         order,
         log_weights,
         *sizes,
+        int(is_16_bit),
         SPLIT=split,
         decision=tuple(decision or ()),
         **row_launch(importance),

@@ -1,6 +1,6 @@
 """From the probes' errors to each head's option, and from the output to the error that it has.
 
-These kernels do what `tolerance/budget.py` does in plain torch, where the host would spend longer launching it.
+The choice is what `tolerance/budget.py` makes in plain torch, where the host would spend longer launching it.
 """
 
 import triton
@@ -23,13 +23,19 @@ _LOWEST_PRICE, _PRICE_STEP = tl.constexpr(method.LOWEST_PRICE), tl.constexpr(met
 _PRICE_BITS, _OPTIONS = tl.constexpr(method.PRICE_BITS), tl.constexpr(2 * method.LEVELS)
 _FIELDS, _DENSE_KIND = tl.constexpr(len(HeadChecks._fields)), tl.constexpr(int(Kind.DENSE))
 _MIDDLE_PRICE = tl.constexpr(2 ** (method.PRICE_BITS - 1))
-_LARGEST = tl.constexpr(3e38)
+_LARGEST, _OVERDRAFT = tl.constexpr(3e38), tl.constexpr(method.OVERDRAFT)
 _PLACES = 4096  # in a program of `_settle`
 
 
 @triton.jit
 def _curves(
-    errors: tl.tensor, norms: tl.tensor, tried: tl.tensor, log_gains: tl.tensor, table: tl.tensor, gains: tl.tensor
+    errors: tl.tensor,
+    norms: tl.tensor,
+    tried: tl.tensor,
+    log_gains: tl.tensor,
+    table: tl.tensor,
+    gains: tl.tensor,
+    expected: tl.tensor,
 ) -> None:
     head, is_radial, level, gain = tl.program_id(0), tl.program_id(1), tl.arange(0, LEVELS), tl.arange(0, GAINS)
     norm, table = tl.sum(tl.load(norms + head * PROBES + tl.arange(0, PROBES))), table + head * (_OPTIONS + 1)
@@ -55,6 +61,8 @@ def _curves(
         bound = tl.where(level < LEVELS - 1, tl.maximum(bound, unseen), 0.0)
     tl.store(table + 1 + is_radial * LEVELS + level, bound / unit)
     tl.store(gains + head * _OPTIONS + is_radial * LEVELS + level, tl.load(log_gains + best))
+    at_best = tl.sum(tl.where(gain[None, :] == best[:, None], total, 0.0), 1)
+    tl.store(expected + head * _OPTIONS + is_radial * LEVELS + level, at_best / unit)
 
 
 @triton.jit
@@ -139,7 +147,10 @@ def _check(
     sketch: tl.tensor,
     chosen: tl.tensor,
     is_capped: tl.tensor,
+    in_16_bits: tl.tensor,
+    expected: tl.tensor,
     checks: tl.tensor,
+    excess: tl.tensor,
     blocks: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -155,19 +166,53 @@ def _check(
         misses += tl.where(weight > 0, tl.sum(miss * miss, 1) * weight, 0.0)
     option, checks = tl.load(chosen + head), checks + head * _FIELDS
     skipped = tl.load(costs + LEVELS - 1) - tl.load(costs + option)
-    tl.store(checks, tl.sum(misses))
+    error, is_quantized = tl.sum(misses), tl.load(in_16_bits + head) == 0
+    tl.store(checks, error)
     tl.store(checks + 1, tl.sum(tl.load(norms + head * PROBES + tl.arange(0, PROBES))))
     tl.store(checks + 2, tl.div_rn((blocks - skipped).to(tl.float32), tl.full([], blocks, tl.float32)))
     tl.store(checks + 3, tl.where(skipped == 0, _DENSE_KIND, option // LEVELS).to(tl.float32))
     tl.store(checks + 4, tl.load(is_capped).to(tl.float32))
+    tl.store(checks + 5, is_quantized.to(tl.float32))
+    is_known = is_quantized & (error < float("inf")) & (tl.load(weights + head * PROBES) > 0)
+    added = tl.maximum(error - tl.load(expected + head * _OPTIONS + option), 0.0)
+    tl.store(excess + head, tl.where(is_known, added, float("inf")))
 
 
-def curves_of(errors: Tensor, norms: Tensor, tried: Tensor, log_gains: Tensor) -> Curves:
-    """`errors` is `[orders, heads, probes, levels, gains]`. Only a head that was `tried` has the second order."""
+@triton.jit(do_not_specialize=["heads"])
+def _too_coarse(
+    table: tl.tensor,
+    costs: tl.tensor,
+    chosen: tl.tensor,
+    excess: tl.tensor,
+    in_16_bits: tl.tensor,
+    budget: tl.tensor,
+    heads: tl.tensor,
+    HEADS: tl.constexpr,
+) -> None:
+    own, head = tl.program_id(0), tl.arange(0, HEADS)
+    table, is_head = table + head * (_OPTIONS + 1), head < heads
+    option, added = tl.load(chosen + head, mask=is_head, other=0), tl.load(excess + head, mask=is_head, other=0.0)
+    total = tl.sum(tl.load(table, mask=is_head, other=0.0))
+    spent = tl.sum(tl.load(table + 1 + option, mask=is_head, other=0.0))
+    # Where a ceiling has bound, the blocks have spent more than the budget, and rounding may add little to that.
+    allowed = tl.maximum(total * budget, spent) * (_OVERDRAFT * _OVERDRAFT) - spent
+    rate = added / (tl.load(costs + option) + 1).to(tl.float32)
+    own_rate = tl.sum(tl.where(head == own, rate, 0.0))
+    so_far = tl.sum(tl.where((rate < own_rate) | ((rate == own_rate) & (head <= own)), added, 0.0))
+    tl.store(in_16_bits + own, tl.where((so_far <= allowed) & (allowed < float("inf")), 0, 1))
+
+
+def curves_of(errors: Tensor, norms: Tensor, tried: Tensor, log_gains: Tensor) -> tuple[Curves, Tensor]:
+    """`errors` is `[orders, heads, probes, levels, gains]`. Only a head that was `tried` has the second order.
+
+    Returns:
+        The curves, and `[heads, options]`: the squared error that each option has at the probes, with no margin.
+    """
     heads, options = len(norms), 2 * method.LEVELS
     curves = Curves(norms.new_empty((heads, 1 + options)), norms.new_empty((heads, options)))
-    _curves[heads, 2](errors, norms, tried, log_gains, *curves, num_warps=16, enable_fp_fusion=True)
-    return curves
+    expected = norms.new_empty((heads, options))
+    _curves[heads, 2](errors, norms, tried, log_gains, *curves, expected, num_warps=16, enable_fp_fusion=True)
+    return curves, expected
 
 
 def choose(table: Tensor, costs: Tensor, tolerance: float, ceiling: int) -> Choice:
@@ -190,9 +235,36 @@ def settle(chosen: Tensor, tried: Tensor, own_orders: Tensor, ordering: Ordering
     return again
 
 
-def check(out: Tensor, probes: Probes, found: Findings, sketch: Tensor, choice: Choice, blocks: int) -> Tensor:
-    """The fields of `HeadChecks` as `[heads, fields]`, from an item's output, `[tokens, heads, dim]`."""
-    checks, sizes = found.norms.new_empty((out.shape[1], _FIELDS.value)), (blocks, out.shape[2], len(sketch))
+def check(
+    out: Tensor,
+    probes: Probes,
+    found: Findings,
+    sketch: Tensor,
+    choice: Choice,
+    in_16_bits: Tensor,
+    expected: Tensor,
+    blocks: int,
+) -> tuple[Tensor, Tensor]:
+    """Measure an item's output, `[tokens, heads, dim]`, at the probes.
+
+    Returns:
+        The fields of `HeadChecks` as `[heads, fields]`, and the squared error that 8-bit rounding has added to each
+        head's `expected` one. That is infinite if the head did not run in 8 bits, has no probes, or is not finite.
+    """
+    checks, excess = (found.norms.new_empty((out.shape[1], *more)) for more in ((_FIELDS.value,), ()))
     inputs = out, out.stride(), probes.tokens, probes.weights, probes.costs, found.dense, found.norms, sketch
-    _check[(len(checks),)](*inputs, *choice, checks, *sizes, enable_fp_fusion=True)
-    return checks
+    sizes = blocks, out.shape[2], len(sketch)
+    _check[(len(checks),)](*inputs, *choice, in_16_bits, expected, checks, excess, *sizes, enable_fp_fusion=True)
+    return checks, excess
+
+
+def too_coarse(table: Tensor, costs: Tensor, options: Tensor, excess: Tensor, tolerance: float) -> Tensor:
+    """1 for each of the call's heads that must run in 16 bits, given the `excess` that `check` found.
+
+    Rounding may spend what the choice of blocks has left of the tolerance. It goes first to the heads whose excess is
+    smallest for their blocks, so that few blocks are computed twice.
+    """
+    in_16_bits, heads = costs.new_empty(len(table)), len(table)
+    padded = max(64, triton.next_power_of_2(heads))
+    _too_coarse[(heads,)](table, costs, options, excess, in_16_bits, tolerance**2, heads, padded, enable_fp_fusion=True)
+    return in_16_bits

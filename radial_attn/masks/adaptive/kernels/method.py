@@ -54,6 +54,7 @@ MARGIN = 0.5
 # this many times the largest error of one probe at the level below. That floor falls by so many powers of two a level.
 UNSEEN, UNSEEN_DECAY = 1.5, 1.5
 LOWEST_PRICE, PRICE_STEP, PRICE_BITS = -20.0, 1 / 16, 10  # the prices on squared error, as powers of two
+OVERDRAFT = 1.05  # 8-bit rounding may take a call's error to this many times its tolerance before heads run again
 
 
 def run_slots(kv_tokens: int) -> int:
@@ -103,6 +104,7 @@ class Decision(NamedTuple):
     costs: Tensor  # [options]: the pairs of whole video blocks that a head keeps
     radial_levels: Tensor  # int8 [query blocks, key blocks]
     radial_starts: Tensor  # int32 [levels, query blocks + 1]: the blocks that a radial level keeps before each row
+    in_16_bits: Tensor  # int32 [heads]: 1 for a head that the 16-bit kernel runs, and 0 for one that the 8-bit one does
 
 
 class Ordering(NamedTuple):

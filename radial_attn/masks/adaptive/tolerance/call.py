@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from radial_attn.masks.adaptive.tolerance.plain_survey import PlainSurvey
 from radial_attn.masks.adaptive.tolerance.survey import Survey
 from radial_attn.masks.checks import ROUNDING, ROUNDING_IN_8_BITS
 from radial_attn.parallel.peers import Peers
+
+if TYPE_CHECKING:
+    from radial_attn.masks.adaptive.tolerance.kernel_survey import KernelSurvey
 
 
 class CheckedItem:
@@ -46,10 +49,24 @@ class CheckedItem:
         rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0) if backend.exact else ROUNDING_IN_8_BITS
         room = math.sqrt(max(0.0, rule.tolerance**2 - rounding**2))
         choice = self.survey.choose(table, room, sorted_levels(rule)[1])
+        self._of_all_heads = table, choice.options
         self.peers, self.choice = peers, choice if peers is None else choice._replace(options=choice.options[peers.own])
 
     def arrange(self) -> Iterator[Arrangement]:
         return self.survey.arrange(self.choice.options)
+
+    def mend(self, out: Tensor, exact: Backend[Any]) -> None:
+        """Once `int8` has written the batch's `out`, let `exact` redo the heads whose rounding breaks the tolerance.
+
+        Only the device knows which they are, so the kernel is always launched, and passes over the other heads.
+        """
+        survey, peers = cast("KernelSurvey", self.survey), self.peers
+        excess = survey.excess(out[survey.item], self.choice)
+        in_16_bits = survey.too_coarse(*self._of_all_heads, excess if peers is None else peers.gather(excess))
+        survey.in_16_bits = in_16_bits if peers is None else in_16_bits[peers.own]
+        for part in survey.arrange_for(exact, self.choice.options):
+            part.attend(exact, survey.scale, out)
+            del part  # free its memory before the next one is built
 
     def checks(self, out: Tensor) -> Tensor:
         """The fields of `HeadChecks` as `[heads, fields]`, once the arrangements have written the batch's `out`."""
@@ -57,8 +74,10 @@ class CheckedItem:
         return checks if self.peers is None else self.peers.gather(checks)
 
 
-def stand_by(peers: Peers, checks: Tensor | None, device: torch.device) -> None:
+def stand_by(peers: Peers, mends: bool, checks: Tensor | None, device: torch.device) -> None:
     """Take part in one item's exchanges on a rank that has no head, and fill in its `checks` if they are wanted."""
     peers.gather(torch.zeros(0, 2 * LEVELS + 1, dtype=torch.float32, device=device))
+    if mends:
+        peers.gather(torch.zeros(0, dtype=torch.float32, device=device))
     if checks is not None:
         checks.copy_(peers.gather(checks[:0]))

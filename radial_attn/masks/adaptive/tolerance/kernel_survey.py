@@ -19,14 +19,19 @@ from radial_attn.masks.adaptive.kernels.screening import screen
 from radial_attn.masks.adaptive.kernels.slope import fit_slope
 from radial_attn.masks.adaptive.kernels.summaries import Runs, summarise
 from radial_attn.masks.adaptive.rule import AdaptiveRule
+from radial_attn.masks.adaptive.tolerance.options import DENSE
 from radial_attn.masks.adaptive.tolerance.survey import Survey
 from radial_attn.masks.adaptive.tolerance.tables import tables_of
+from radial_attn.masks.checks import LEAST_TOLERANCE_ON_NOISE
 
 
 class KernelSurvey(Survey):
     """No head can run before all are probed, so it holds the sorted K and V of all of them.
 
     A head that is `tried` in the video's own order has its K and V gathered anew, over the sorted ones.
+
+    Attributes:
+        in_16_bits: As in `Decision`.
     """
 
     def __init__(
@@ -57,7 +62,8 @@ class KernelSurvey(Survey):
             self.tried = screen(probes, self.found, k[item], *radial, ordering.counts, scale)
             self._gather(ordering._replace(keys=tables.own_orders[1].expand(q.shape[2], -1)), self.tried)
             measure(attend_in_pieces(*inputs, self.tried, False), *shared, self.tried, errors[1], *radial)
-        self.curves = decision.curves_of(errors, self.found.norms, self.tried, tables.log_gains)
+        self.curves, self.expected = decision.curves_of(errors, self.found.norms, self.tried, tables.log_gains)
+        self.in_16_bits = every_head if backend.exact else tables.no_head
 
     def _gather(self, ordering: Ordering, wanted: Tensor | None = None) -> Runs:
         inputs = self.k[self.item], self.v[self.item], ordering, 0, self.q.shape[2] // self.k.shape[2], self.scale
@@ -70,12 +76,30 @@ class KernelSurvey(Survey):
         tables, ordering = self.tables, self.ordering
         if self.rule.frames:
             self._gather(ordering, decision.settle(options, self.tried, tables.own_orders, ordering, self.slope.size))
-        shared = self.probes.costs, tables.radial_levels, tables.radial_starts
-        for some in groups_of_heads(self.q, self.k, self.backend, gathers=False):
-            own = ordering.of_heads(some), self.runs.of_heads(some), self.importance[some]
+        if not self.backend.exact and (self.rule.tolerance or 0) < LEAST_TOLERANCE_ON_NOISE:
+            self.in_16_bits = (options == DENSE).int()  # rather than run twice
+        yield from self.arrange_for(self.backend, options)
+
+    def arrange_for(self, backend: Backend[Any], options: Tensor) -> Iterator[Arrangement]:
+        """Within or after `arrange`: the same blocks in `backend`'s tiles, of which only its own heads will run."""
+        shared = self.probes.costs, self.tables.radial_levels, self.tables.radial_starts
+        for some in groups_of_heads(self.q, self.k, backend, gathers=False):
+            own = self.ordering.of_heads(some), self.runs.of_heads(some), self.importance[some]
             slope = Slope._make(x[some] for x in self.slope)
-            decided = Decision(options[some], self.curves.log_gains[some], *shared)
-            yield of_runs(self.item, some, self.q, self.k, self.rule, self.backend, *own, slope, decided)
+            decided = Decision(options[some], self.curves.log_gains[some], *shared, self.in_16_bits[some])
+            yield of_runs(self.item, some, self.q, self.k, self.rule, backend, *own, slope, decided)
 
     def checks(self, out: Tensor, choice: Choice) -> Tensor:
-        return decision.check(out, self.probes, self.found, self.tables.sketch, choice, self.blocks)
+        return self._check(out, choice)[0]
+
+    def excess(self, out: Tensor, choice: Choice) -> Tensor:
+        """The squared error that 8-bit rounding has added to each head."""
+        return self._check(out, choice)[1]
+
+    def too_coarse(self, table: Tensor, options: Tensor, excess: Tensor) -> Tensor:
+        """A new `in_16_bits`. Under Ulysses, it and the arguments have the other ranks' heads too."""
+        return decision.too_coarse(table, self.probes.costs, options, excess, self.rule.tolerance or 0.0)
+
+    def _check(self, out: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
+        probed = self.probes, self.found, self.tables.sketch
+        return decision.check(out, *probed, choice, self.in_16_bits, self.expected, self.blocks)

@@ -69,4 +69,4 @@ class PlainSurvey(Survey):
         for index, (tokens, weights, dense) in self.probes.items():
             misses[index] = (out[tokens, index] - dense).square().sum(1) @ weights
         fields = misses, norms, (self.blocks - skipped).float() / self.blocks, kind, choice.is_capped.expand(len(kind))
-        return torch.stack([field.float() for field in fields], 1)
+        return torch.stack([field.float() for field in (*fields, torch.zeros_like(norms))], 1)

@@ -14,13 +14,13 @@ from torch import Tensor
 from radial_attn.backends import choose_backend, why_no_gpu_kernel
 from radial_attn.backends.base import Feature, Problem
 from radial_attn.backends.machine import arch_of
-from radial_attn.backends.rehearsal import rehearse_once
 from radial_attn.errors import InputError, RadialError, whole_number
 from radial_attn.families import named_preset
 from radial_attn.families.preset import CAUTIOUS
 from radial_attn.grid import TokenGrid
 from radial_attn.layout.block_layout import BlockLayout
 from radial_attn.layout.varlen import chunk_end
+from radial_attn.masks.adaptive.mask import AdaptiveMask
 from radial_attn.masks.radial.budget import BudgetSelector
 from radial_attn.masks.radial.calibration import Calibration
 from radial_attn.masks.radial.mask import RadialMask
@@ -294,11 +294,12 @@ class Runtime:
             run.tally = Tally(self.model, radial)
 
     def _choose(self, grid: TokenGrid, problem: Problem, is_padded: bool) -> Routes:
-        choose = partial(Routes.choose, grid, problem, is_padded, self.mask, self.settings, choose_backend)
-        if self.settings.tolerance and arch_of(problem.device):  # two backends may be tried out, so compile both now
-            rehearse_once((problem, self.settings.backend), problem.device, choose)
+        mask, settings = self.mask, self.settings
+        will_run = settings.tolerance and not (settings.always_dense or grid.causal or problem.needs)
         try:
-            return choose()
+            if will_run and isinstance(mask, AdaptiveMask) and arch_of(problem.device):
+                mask.compile_ahead(grid, problem, settings)
+            return Routes.choose(grid, problem, is_padded, mask, settings, choose_backend)
         except RadialError:  # such as for causal chunks
             if (radial := self.fallback) is None:
                 raise

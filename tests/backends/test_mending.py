@@ -18,6 +18,7 @@ from radial_attn.masks.checks import HeadChecks
 from radial_attn.runtime.routes import Routes
 from tests.backends.test_contract_tolerance import GRID, ON_GPU, SIDES, checked, dense, error
 from tests.contract import DEVICE, INTERPRETER_NOISE, Subject, available, lengths
+from tests.kernels.test_launches import launches  # noqa: F401
 
 pytestmark = INTERPRETER_NOISE
 LONG, SHORT = TokenGrid(21, 3600), TokenGrid(21, 1560)
@@ -96,6 +97,29 @@ def test_rounding_may_spend_what_the_blocks_leave(int8, spent, excess, want):
     table = F.pad(torch.full((3, 2 * LEVELS), spent * budget / 3), (1, 0), value=1)
     inputs = table, 100 * torch.arange(2 * LEVELS, dtype=torch.int32), options, budget * torch.tensor(excess)
     assert too_coarse(*(x.to(DEVICE) for x in inputs), 0.03).tolist() == want
+
+
+@pytest.mark.skipif(ON_GPU, reason="it replaces the launches, which a backend's trial on a GPU would remember")
+def test_a_runtime_compiles_both_precisions_before_its_first_call(int8, launches, monkeypatch):  # noqa: F811
+    rehearsed = []
+
+    def kernels(made):
+        """With their dtypes. The recorded integers include those that Triton does not specialise on."""
+        return {tuple(part for part in launch if not isinstance(part, int)) for launch in made}
+
+    def rehearse(kind, device, call):
+        call()
+        rehearsed.append(set(launches))
+        launches.clear()
+
+    monkeypatch.setattr("radial_attn.masks.adaptive.compiling.rehearse_once", rehearse)
+    monkeypatch.setattr("radial_attn.runtime.runtime.arch_of", lambda device: 89)
+    x = torch.zeros(1, GRID.tokens, 2, 32, dtype=int8.dtype)
+    Runtime(backend="int8").routes(GRID, DEVICE, x.dtype, 32, gradients=False, is_padded=False)
+    assert len(rehearsed) == 1
+    for backend, tolerance in ("triton", 0.0075), ("int8", 0.03):
+        adaptive_attention(x, x, x, scale=1.0, backend=backend, tolerance=tolerance, grid=GRID)
+        assert launches and kernels(launches) <= kernels(rehearsed[0])
 
 
 @pytest.mark.slow

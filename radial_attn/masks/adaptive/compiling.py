@@ -23,7 +23,7 @@ def compile_kernels(
         if backend.gpu_kernels:
             attend_first_item(q, k, v, kv_lengths, rule, scale, backend)
 
-    sizes = q.shape[1].bit_length(), k.shape[1].bit_length(), q.shape[3]
+    sizes = q.shape[1].bit_length(), k.shape[1].bit_length(), q.shape[2:]
     has_room = None if rule.tolerance is None else rule.tolerance >= LEAST_TOLERANCE
     rehearse_once((name, q.dtype, sizes, kv_lengths is None, has_room, bool(rule.frames)), q.device, call)
 

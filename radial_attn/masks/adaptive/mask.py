@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends import check_backend
-from radial_attn.backends.base import Feature
+from radial_attn.backends.base import Feature, Problem
+from radial_attn.backends.machine import working_on
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid
 from radial_attn.masks.adaptive.attention import attend_adaptively
+from radial_attn.masks.adaptive.compiling import compile_kernels
 from radial_attn.masks.adaptive.kernels.method import BLOCK, RUN
 from radial_attn.masks.adaptive.rule import DEFAULT_DENSITY, AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import sorted_levels
@@ -65,6 +67,19 @@ class AdaptiveMask(Mask):
         attend_adaptively(
             x, x, x, lengths, rule, x.shape[3] ** -0.5, settings.backend, reports=rule.tolerance is not None
         )
+
+    def compile_ahead(self, grid: TokenGrid, problem: Problem, settings: MaskSettings) -> None:
+        """Compile a whole run's kernels side by side, and launch none.
+
+        Otherwise the run would wait three times: to try out the backends, in its 16-bit warm-up, and for `int8`.
+        """
+        rule, sizes = self.prepare(grid, settings).rule, (grid.query_tokens, grid.tokens)
+        if rule.is_dense(*sizes) or (settings.backend == "auto" and rule.why_no_gain(*sizes, problem.device)):
+            return
+        q, k = (torch.empty(1, size, 2, problem.head_dim, dtype=problem.dtype, device=problem.device) for size in sizes)
+        lengths = k.new_full((1,), grid.tokens, dtype=torch.int32) if rule.trailing else None
+        with working_on(problem.device):
+            compile_kernels(q, k, k, lengths, rule, 1.0, settings.backend)
 
 
 class AdaptiveSelector(Selector):

@@ -101,22 +101,24 @@ def generate(prompt: str | None = None, **options: Any) -> GeneratedVideo | None
         (9, 64, 64, 3)
     """
     started, ranks, given = time.perf_counter(), Ranks.from_environment(), Options.of(**options)
-    text, job = checked_prompt(prompt, given), make_job(given, ranks)
-    watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
-    if given.choices and job.settings.tolerance is None:
-        fix = "leave it out" if job.settings.mask.needs_layer else "give --quality or --tolerance"
-        raise InputError(f"--choices draws what the heads choose under a tolerance; {fix}")
+    text = checked_prompt(prompt, given)
     endings = {flag: f"-{flag}.png" for flag in ("query", "choices") if getattr(given, flag)}
     with ExitStack() as stack:
-        path = given.output or Path(_OUTPUT)
-        if ranks.leads:
-            path = stack.enter_context(output_path(given.output, _OUTPUT, [*endings.values()]))
-        pictures = {flag: path.parent / (path.stem + ending) for flag, ending in endings.items()}
-        if ranks.leads:
-            beside = {f"--output for --{flag}": picture for flag, picture in pictures.items()}
-            check_outputs(given, job, {"--output": path, **beside})
-        stack.enter_context(ranks.joined())
-        loaded = _Loaded.of(job, ranks, watch)
+        with building_kernels() as build:
+            job = make_job(given, ranks, build)
+            watch = None if given.query is None else PixelWatch(given.query, job, ranks.count)
+            if given.choices and job.settings.tolerance is None:
+                fix = "leave it out" if job.settings.mask.needs_layer else "give --quality or --tolerance"
+                raise InputError(f"--choices draws what the heads choose under a tolerance; {fix}")
+            path = given.output or Path(_OUTPUT)
+            if ranks.leads:
+                path = stack.enter_context(output_path(given.output, _OUTPUT, [*endings.values()]))
+            pictures = {flag: path.parent / (path.stem + ending) for flag, ending in endings.items()}
+            if ranks.leads:
+                beside = {f"--output for --{flag}": picture for flag, picture in pictures.items()}
+                check_outputs(given, job, {"--output": path, **beside})
+            stack.enter_context(ranks.joined())
+            loaded = _Loaded.of(job, ranks, watch)
         with saying_what_is_cut(loaded.pipe, named_prompts(text, job) if ranks.leads else {}):
             video = loaded.make(text, given.seed, path, started)
         video = video and _with_pictures(video, pictures, watch)
@@ -219,8 +221,7 @@ class _Loaded:
     def of(cls, job: Job, ranks: Ranks, watch: PixelWatch | None = None) -> "_Loaded":
         if ranks.leads:
             logger.info("Loading %s", job.summary())
-        with building_kernels(job):
-            pipe = load_pipeline(job)
+        pipe = load_pipeline(job)
         pipe.set_progress_bar_config(desc="Denoising", unit="step", disable=not ranks.leads)
         handle = apply(pipe, **{**vars(job.settings), "pattern": watch or job.settings.pattern})
         return cls(job, ranks, pipe, parallelize(pipe, ring_degree=job.ring_degree) if ranks.count > 1 else handle)
@@ -249,7 +250,10 @@ def _make_all(
     usable, loaded = [item for item in items if not item.prompt.fault], None
     for number, item in enumerate(usable, 1):
         started = time.perf_counter()
-        loaded = loaded or _Loaded.of(job, ranks)
+        if loaded is None:
+            with building_kernels() as build:
+                build(job.attention)
+                loaded = _Loaded.of(job, ranks)
         if ranks.leads:
             logger.info("Video %d of %d, from line %d", number, len(usable), item.prompt.line)
         try:

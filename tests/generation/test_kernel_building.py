@@ -1,22 +1,44 @@
-"""The adaptive pattern's kernels are built while the weights load."""
+"""Attention's kernels are built while the weights load."""
 
 import threading
 
 import pytest
 import torch
 
+from radial_attn.backends import BACKENDS
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import make_job
 from radial_attn.generation.run.kernel_building import attend_noise
+from radial_attn.masks.adaptive.mask import AdaptiveMask
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan", "cogvideox"])
 def test_the_call_runs_and_leaves_the_users_random_numbers(saved, name):
-    options = Options.of(model=str(saved(name)), device="cpu", quality="fast", height=64, width=64, frames=9)
+    options = Options.of(model=str(saved(name)), device="cpu", backend="reference", height=64, width=64, frames=9)
     job, before = make_job(options, Ranks.from_environment()), torch.get_rng_state()
-    attend_noise(job)
+    attend_noise(job.attention)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "calls"),
+    [
+        ({}, ["dense", 0.03, 0.0075]),
+        ({"dense_layers": 0}, [0.03, 0.0075]),
+        ({"dense_layers": 0, "quality": "best"}, ["dense", 0.012]),
+        ({"pattern": "dense"}, ["dense"]),
+    ],
+)
+def test_each_route_of_the_run_is_called(saved, monkeypatch, flags, calls):
+    backend, seen = BACKENDS["reference"], []
+    monkeypatch.setattr(backend, "runs_dense_steps", True)
+    monkeypatch.setattr(backend, "forward", lambda *a, run=backend.forward: seen.append("dense") or run(*a))
+    monkeypatch.setattr(AdaptiveMask, "build_kernels", lambda *a: seen.append(a[-1].tolerance))
+    size = {"height": 256, "width": 256, "frames": 33}
+    options = Options.of(model=str(saved("wan")), device="cpu", backend="reference", **size, **flags)
+    make_job(options, Ranks.from_environment(), attend_noise)
+    assert seen == calls
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from radial_attn.generation.request.sizes import check_size, picture_size, whole
 from radial_attn.generation.request.step_cache import check_step_cache
 from radial_attn.generation.request.task import Task, choose_task
 from radial_attn.generation.request.trained import as_trained
+from radial_attn.grid import TokenGrid
 from radial_attn.io.files import file_sha256
 from radial_attn.io.image import fill, read_image
 from radial_attn.io.video_reader import Video
@@ -38,6 +39,17 @@ from radial_attn.masks import RADIAL
 from radial_attn.masks.support import parallel_uses
 from radial_attn.parallel.ring import check_ring_degree
 from radial_attn.runtime import Settings
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    """What decides a job's attention kernels. `is_padded` says whether the calls come with a padding mask."""
+
+    settings: Settings
+    placement: Placement
+    grid: TokenGrid
+    head_dim: int
+    is_padded: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,7 @@ class Job:
     tile_vae: bool | None
     savings: Savings
     ring_degree: int
+    attention: AttentionWork
 
     def summary(self) -> str:
         place = self.placement
@@ -118,8 +131,8 @@ def attention_settings(given: Mapping[str, Any]) -> Settings:
     return Settings(**given)
 
 
-def make_job(options: Options, ranks: Ranks) -> Job:
-    """Make every check on the options and the model that needs no weights."""
+def make_job(options: Options, ranks: Ranks, on_attention: Callable[[AttentionWork], None] = lambda work: None) -> Job:
+    """Make every check on the options and the model that needs no weights. `on_attention` is called early."""
     settings = attention_settings(options.settings)
     placement = choose_placement(options.device, options.dtype, options.offload, ranks)
     checkpoint = with_given_experts(open_model(options.model), options)
@@ -144,18 +157,20 @@ def make_job(options: Options, ranks: Ranks) -> Job:
             raise InputError(
                 "a calibration cannot be saved under sequence parallelism; drop --save-calibration, or use one process"
             )
-    placement.check_model(settings, preset)
 
     frames = whole_latent_frames(options.frames or preset.frames, preset)
     pictures = {name: read_image(path) for name in ("image", "last_image") if (path := getattr(options, name))}
     clip, clip_fps = _read_clip(options, frames, preset)
     frames = len(clip) or frames
-    task = choose_task(checkpoint, options)
     source = clip[0] if clip else pictures.get("image")
-    is_reference = not clip and task.takes("reference_images")
+    is_reference = source is not None and not clip and choose_task(checkpoint, options).takes("reference_images")
     shape = None if source is None or is_reference else (source.height, source.width)
     height, width = picture_size(options.height, options.width, preset, shape)
     check_size(height, width, frames, preset, settings)
+    grid, is_padded = preset.grid(height, width, frames), checkpoint.family.text_padding in ("masked", "squared")
+    on_attention(attention := AttentionWork(settings, placement, grid, preset.config["attention_head_dim"], is_padded))
+    task = choose_task(checkpoint, options)  # this imports diffusers, which takes seconds
+    placement.check_model(settings, preset)
 
     media: dict[str, Any] = {"video": [fill(frame, height, width) for frame in clip]} if clip else {}
     if pictures and task.takes("reference_images"):
@@ -178,7 +193,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
         check_step_cache(checkpoint, task, ranks)
     savings = Savings.of(options, given_files(options, checkpoint))  # late, as it may download
     if (revised := as_trained(options, attention_settings(options.settings), checkpoint, savings.files)) != options:
-        return make_job(revised, ranks)
+        return make_job(revised, ranks, on_attention)
     savings.check(placement)
     _check_loras(loras, checkpoint, savings)
     return Job(
@@ -195,6 +210,7 @@ def make_job(options: Options, ranks: Ranks) -> Job:
         options.tile_vae,
         savings,
         options.ring_degree,
+        attention,
     )
 
 

@@ -1,31 +1,44 @@
-"""Triton builds a method's kernels while the weights load, so that the first step does not wait for them."""
+"""Triton builds a run's kernels while diffusers is imported and the weights load, so that the first step need not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from radial_attn.generation.request.job import Job
+from radial_attn.backends import Problem, choose_backend
+from radial_attn.backends.rehearsal import rehearse
+from radial_attn.generation.request.job import AttentionWork
+from radial_attn.runtime.report.record import CallRecord
+from radial_attn.runtime.routes import Routes
 
 
 @contextmanager
-def building_kernels(job: Job) -> Iterator[None]:
-    """Errors are left for the real call to raise."""
+def building_kernels() -> Iterator[Callable[[AttentionWork], None]]:
+    """Yield a function that starts the building, and wait on exit. Errors are left for the real call to raise."""
     with ThreadPoolExecutor(1) as pool:
-        if job.placement.device.type == "cuda":
-            pool.submit(attend_noise, job)
-        yield
+
+        def start(work: AttentionWork) -> None:
+            if work.placement.device.type == "cuda":
+                pool.submit(rehearse, partial(attend_noise, work))  # compiles them all side by side
+                pool.submit(attend_noise, work)  # loads them, and lets each backend pass its trial
+
+        yield start
 
 
-def attend_noise(job: Job) -> None:
-    """Let the job's method make a call of the job's length and head size."""
-    preset, device = job.checkpoint.preset, job.placement.device
-    grid = preset.grid(*map(job.arguments.get, ("height", "width", "num_frames")))
+def attend_noise(work: AttentionWork) -> None:
+    """Make a call of the run's length and head size on each of its routes."""
+    settings, grid, device, dtype = work.settings, work.grid, work.placement.device, work.placement.dtype
     generator = torch.Generator(device).manual_seed(0)  # the user's own random numbers must not move
-    shape = 1, grid.tokens, 2, preset.config["attention_head_dim"]
-
-    def noise() -> torch.Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=job.placement.dtype)
-
-    job.settings.mask.build_kernels(noise, grid, job.settings)
+    noise = partial(torch.randn, 1, grid.tokens, 2, work.head_dim, generator=generator, device=device, dtype=dtype)
+    problem = Problem(device, dtype, work.head_dim)
+    routes = Routes.choose(grid, problem, work.is_padded, settings.mask, settings, choose_backend)
+    has_dense = settings.dense_layers or settings.dense_last_steps or (settings.dense_steps and not routes.warmup)
+    if has_dense and routes.dense.selector is not None:
+        x = noise()
+        routes.dense.attend(CallRecord(), x, x, x, None, work.head_dim**-0.5, lambda q, k, v: q)
+    for route in (routes.sparse, routes.warmup):
+        if route is not None and route.is_sparse:
+            settings.mask.build_kernels(noise, grid, replace(route.settings, backend=route.backend))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from radial_attn.adapters.linears.formats import BLOCK_SIZES, KITCHEN_FORMATS, Packed, to_fp8, why_no_library
-from radial_attn.backends.machine import arch_of, working_on
+from radial_attn.backends.machine import arch_of, packed, why_no_import, why_triton_is_too_old, working_on
 from radial_attn.errors import one_line
 
 _OLDEST_GPU = {
@@ -18,6 +18,7 @@ _OLDEST_GPU = {
 _KITCHEN_CUDA = 13
 _MOST_ELEMENTS = 2**31 - 1  # a long video's activations have more, which a kernel with 32-bit offsets cannot address
 _NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
+_WIDEST_ROW, _ROTATIONS = 16384, (0, 16, 64, 256)  # what our rounding kernels take
 _TRIAL_WIDTH, _TRIAL_ERROR = 256, 0.25  # rounding the inputs to NVFP4, the coarsest format, errs by less than 0.1
 
 
@@ -28,17 +29,16 @@ def has_product(format: str, rows: int, columns: int) -> bool:
 
 def product(inputs: Tensor, weight: Packed, bias: Tensor | None, gelu: bool = False) -> Tensor:
     """`inputs @ weight.T + bias`, for a matrix of inputs. `gelu` is as in `QuantizedLinear.forward`."""
-    if gelu and (weight.format != "int8" or weight.column_scale is not None):
+    by_row, dtype = weight.scale.dim() > 0, inputs.dtype
+    if gelu and (weight.format in BLOCK_SIZES or weight.column_scale is not None):
         inputs, gelu = F.gelu(inputs, approximate="tanh"), False
     if weight.column_scale is not None:
         inputs = inputs * weight.column_scale.to(inputs.dtype)
     if weight.format in KITCHEN_FORMATS:
-        return _through_kitchen(
+        return _as_operator(
             inputs, weight.format, weight.values, weight.scale, weight.block_scales, weight.group, bias, gelu
         )
-    # This stays in plain torch, so that torch.compile fuses the quantisation into the operation before it.
-    by_row, dtype = weight.scale.dim() > 0, inputs.dtype
-    values, scale = to_fp8(inputs.contiguous(), by_row)
+    values, scale = _inputs_in_fp8(inputs.contiguous(), by_row, gelu)
     columns = weight.values.view(torch.float8_e4m3fn).t()
     # Fast sums lose bits along a row. Only `quantize_linears` scales by row; a file gets float32 sums, as in ComfyUI.
     return torch._scaled_mm(values, columns, scale, weight.scale.t(), bias, out_dtype=dtype, use_fast_accum=by_row)
@@ -72,10 +72,10 @@ def why_trial_fails(format: str, device: torch.device, dtype: torch.dtype, by_ro
     sizes = torch.logspace(-1, 0, _TRIAL_WIDTH, device="cpu")[:, None]
     inputs, weight = inputs * sizes.flip(0), weight * sizes / 4
     try:
-        with working_on(device):
-            inputs, packed = inputs.to(device, dtype), _trial_weight(weight.to(device), format, by_row)
-            want = F.linear(inputs, packed.unpacked(dtype), inputs[0]).float()
-            error = float((product(inputs, packed, inputs[0]) - want).norm() / want.norm())
+        with working_on(device), torch.no_grad():
+            inputs, trial = inputs.to(device, dtype), _trial_weight(weight.to(device), format, by_row)
+            want = F.linear(inputs, trial.unpacked(dtype), inputs[0]).float()
+            error = float((product(inputs, trial, inputs[0]) - want).norm() / want.norm())
     except torch.OutOfMemoryError:
         raise  # this is not the format's fault, so it must not be cached
     except Exception as failure:
@@ -102,8 +102,31 @@ def _why_no_cuda_kernels() -> str | None:
     return None
 
 
+def _inputs_in_fp8(inputs: Tensor, by_row: bool, gelu: bool) -> tuple[Tensor, Tensor]:
+    # torch.compile fuses plain torch into the operation before it, and a backward pass must reach our refusal.
+    is_plain = torch.compiler.is_compiling() or torch.is_grad_enabled() or not _suits_our_kernels(inputs)
+    if gelu and (is_plain or not by_row):
+        inputs, gelu = F.gelu(inputs, approximate="tanh"), False
+    if is_plain:
+        return to_fp8(inputs, by_row)
+    from radial_attn.kernels.portable.rounding import round_to_fp8
+
+    with working_on(inputs.device):
+        values, scales = round_to_fp8(inputs, gelu, None if by_row else torch.linalg.vector_norm(inputs, torch.inf))
+    return values, scales if by_row else scales[0, 0]
+
+
+def _suits_our_kernels(inputs: Tensor) -> bool:
+    return inputs.is_cuda and inputs.element_size() == 2 and inputs.shape[1] <= _WIDEST_ROW and _has_triton()
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return not (why_no_import("triton", "") or why_triton_is_too_old((3, 6)))
+
+
 @torch.library.custom_op("radial_attn::quantized_linear", mutates_args=())
-def _through_kitchen(
+def _as_operator(
     inputs: Tensor,
     format: str,
     values: Tensor,
@@ -115,14 +138,26 @@ def _through_kitchen(
 ) -> Tensor:
     weight = Packed(format, values, scale, block_scales, group=group)
     with working_on(inputs.device):  # comfy-kitchen launches on the current GPU
+        if format == "int8" and group in _ROTATIONS and arch_of(inputs.device) == 90 and _suits_our_kernels(inputs):
+            return _hopper_product(inputs, weight, bias, gelu)
         pieces = inputs.contiguous().split(_MOST_ELEMENTS // max(weight.shape))
         outputs = [_kitchen_product(piece, weight, bias, gelu) for piece in pieces]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
-@_through_kitchen.register_fake
+@_as_operator.register_fake
 def _(inputs: Tensor, format: str, values: Tensor, *others: object) -> Tensor:
     return inputs.new_empty(inputs.shape[0], values.shape[0])
+
+
+def _hopper_product(inputs: Tensor, weight: Packed, bias: Tensor | None, gelu: bool) -> Tensor:
+    from radial_attn.kernels.portable.rounding import round_to_int8
+    from radial_attn.kernels.sm90.linear import int8_product
+
+    outputs, programs = len(weight.values), torch.cuda.get_device_properties(inputs.device).multi_processor_count
+    bias = inputs.new_zeros(outputs) if bias is None else bias.to(inputs.dtype)
+    own = map(packed, (weight.values.view(torch.int8), weight.scale.expand(outputs, 1), bias))
+    return int8_product(*round_to_int8(inputs.contiguous(), weight.group, gelu), *own, programs=programs)
 
 
 def _kitchen_product(inputs: Tensor, weight: Packed, bias: Tensor | None, gelu: bool) -> Tensor:

@@ -10,6 +10,7 @@ from radial_attn.adapters.diffusers.chunking import chunk_blocks
 from radial_attn.generation.loading.components import load_components
 from radial_attn.generation.loading.lora.adapter import load_loras
 from radial_attn.generation.request.job import Job
+from radial_attn.generation.run.wan_decoder import streamline
 
 
 def load_pipeline(job: Job) -> Any:
@@ -28,6 +29,8 @@ def load_pipeline(job: Job) -> Any:
         chunk_blocks(pipe)
     load_loras(pipe, job.loras)
     savings.apply(pipe, job.placement)
+    if job.placement.device.type == "cuda" and type(pipe.vae).__name__ == "AutoencoderKLWan":
+        streamline(pipe.vae.decoder)
     if job.tile_vae or (job.tile_vae is None and loading.tile_vae):
         pipe.vae.enable_tiling(**_strides(pipe.vae, job))
     elif job.tile_vae is None:

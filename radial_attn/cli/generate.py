@@ -1,5 +1,6 @@
 """`radial-attn generate`, and the flags that `compare` shares with it."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +117,7 @@ FLAGS: dict[str, Flags] = {
 }
 DEFAULTS = {"seed": Options.seed, "lora_scale": Options.lora_scale, "offload": Options.offload, "backend": "auto"}
 _NAMING_A_METHOD = ("quality", "tolerance", "pattern", "warmup_density")
+_RARELY = 1000  # of full garbage collections, which otherwise take an eighth of the time of the imports
 
 
 class GeneratingCommand(GroupedCommand):
@@ -136,6 +138,7 @@ def generate(prompt: str | None, prompt_file: Path | None, **flags: Any) -> None
 
     Sizes and settings that are not given come from the model's preset.
     """
+    gc.set_threshold(*gc.get_threshold()[:2], _RARELY)
     from radial_attn.generation.ranks import Ranks
 
     ranks = Ranks.from_environment()

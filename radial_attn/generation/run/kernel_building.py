@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from threading import Event
 
 import torch
 
@@ -22,10 +23,17 @@ def building_kernels() -> Iterator[Callable[[AttentionWork], None]]:
 
         def start(work: AttentionWork) -> None:
             if work.placement.device.type == "cuda":
-                pool.submit(rehearse, partial(attend_noise, work))  # compiles them all side by side
-                pool.submit(attend_noise, work)  # loads them, and lets each backend pass its trial
+                queued = Event()
+                pool.submit(rehearse, partial(_queue_kernels, work, queued)).add_done_callback(lambda _: queued.set())
+                pool.submit(attend_noise, work)  # loads the kernels, and lets each backend pass its trial
+                queued.wait()  # imports would compete for Python's lock, and hold back the slowest kernels
 
         yield start
+
+
+def _queue_kernels(work: AttentionWork, queued: Event) -> None:
+    attend_noise(work)
+    queued.set()
 
 
 def attend_noise(work: AttentionWork) -> None:

@@ -215,7 +215,9 @@ def test_wan_1_3b_fits_a_24_gb_card(distill, cli, capsys):
     """At the model's own size, with guidance. Its text encoder, of 11 GiB, is loaded alone and is left out here."""
     pipe = tiny.wan()
     pipe.transformer = diffusers.WanTransformer3DModel(**PRESETS["wan2.1-1.3b"].config).bfloat16()
-    pipe.text_encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(260, d_model=4096, num_layers=1))
+    pipe.text_encoder = transformers.UMT5EncoderModel(
+        transformers.UMT5Config(vocab_size=260, d_model=4096, num_layers=1)
+    )
     pipe.save_pretrained("wan")
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))

@@ -4,20 +4,22 @@ For a few heads at a time it sorts the tensors as the forward pass did, and has 
 over the kept blocks and the summaries. `summary_gradients.py` then takes the summaries' gradients back to the tokens.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Gradients, Outcome
+from radial_attn.backends.base import Backend, Gradients, Outcome, SummaryGradients
+from radial_attn.backends.rehearsal import rehearse_once
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Slope, Summaries
 from radial_attn.masks.adaptive.arrangement import Arrangement, problem_of
 from radial_attn.masks.adaptive.kernels.method import BLOCK, RUN
 from radial_attn.masks.adaptive.rule import AdaptiveRule
-from radial_attn.masks.adaptive.summary_gradients import QuerySample, add_run_gradients
+from radial_attn.masks.adaptive.summary_gradients import QuerySample, add_run_gradients, finish_by_kernel
 
-# A group of heads needs scratch memory of about five times its own Q, K and V. So the heads are split into this many
+# A group of heads needs scratch memory of about three times its own Q, K and V. So the heads are split into this many
 # groups, unless a group would then have too few tokens, over all its heads, to fill a GPU.
 _GROUPS, _FEWEST_TOKENS = 4, 2**18
 
@@ -62,14 +64,17 @@ class Record(NamedTuple):
         for target, field in zip(self.of_heads(part.item, part.heads), fields, strict=False):
             target.copy_(field)
 
+    @property
+    def slope(self) -> Slope:
+        return Slope(self.matrix, self.offset, self.size)
+
     def summaries(self) -> Summaries:
         """Those of a result of `of_heads`."""
         slots = self.log_weights.shape[1]
         exact = self.kept[..., : slots * RUN // BLOCK].repeat_interleave(BLOCK // RUN, 2)
         exact = torch.nn.functional.pad(exact, (0, slots - exact.shape[2]), value=True)
         log_weights = self.log_weights[:, None].masked_fill(exact, -torch.inf)[None]
-        slope = Slope(self.matrix, self.offset, self.size)
-        return Summaries(_as_batch(self.keys), _as_batch(self.values), log_weights, BLOCK, slope)
+        return Summaries(_as_batch(self.keys), _as_batch(self.values), log_weights, BLOCK, self.slope)
 
 
 def gradients(
@@ -89,36 +94,45 @@ def gradients(
     step = ceil_div(heads, ceil_div(heads, max(ceil_div(heads, _GROUPS), _FEWEST_TOKENS // max(tokens, k.shape[1]))))
     # Heads that share keys sort them differently, so each has its own gradient of them until the end.
     q_grad, k_grad, v_grad = (x.new_empty((batch, x.shape[1], heads, dim)) for x in (q, k, v))
+
+    def fill(item: int, first: int) -> None:
+        some, by_kernels = slice(first, first + step), backend.gpu_kernels
+        own, targets = record.of_heads(item, some), [x[item, :, some] for x in (q_grad, k_grad, v_grad)]
+        sample = QuerySample.of(q[item, :, some], own.counts[0], rule.leading, by_kernels)
+        by_query, by_key = (own.q_order, first, 1, by_kernels), (own.k_order, first, group, by_kernels)
+        tensors = [
+            _sort(x[item], *(by_key if i in (1, 2) else by_query)) for i, x in enumerate((q, k, v, out, out_grad))
+        ]
+        grads = _sorted_gradients(tensors, own, is_padded, scale, backend)
+        finish = _finish_by_kernels if by_kernels else _finish_by_torch
+        sample.add_gradients(targets[0], *finish(tensors[1][0], tensors[2][0], *grads, targets, own, sample, scale))
+
+    if backend.gpu_kernels:
+        rehearse_once(("backward", backend.name, q.dtype, dim), q.device, partial(fill, 0, 0))
     for item in range(batch):
-        whole = [x[item].contiguous() for x in (q, k, v, out, out_grad)]
         for first in range(0, heads, step):
-            some = slice(first, min(first + step, heads))
-            own, head = record.of_heads(item, some), torch.arange(some.start, some.stop, device=q.device)
-            sample = QuerySample.of(q[item, :, some], own.counts[0], rule.leading, backend.gpu_kernels)
-            by_query, by_key = (own.q_order, head), (own.k_order, head // group)
-            tensors = [_gather(x, *(by_key if i in (1, 2) else by_query)) for i, x in enumerate(whole)]
-            grads, moments_grad = _sorted_gradients(tensors, own, sample, is_padded, rule, scale, backend)
-            for target, grad, order in zip(
-                (q_grad, k_grad, v_grad), grads, (own.q_order, own.k_order, own.k_order), strict=True
-            ):
-                target[item, :, some] = _unsort(grad[0], order)
-            sample.add_gradients(q_grad[item, :, some], *moments_grad)
-            del tensors, grads
+            fill(item, first)
     if group > 1:
-        k_grad, v_grad = (x.unflatten(2, (-1, group)).sum(3) for x in (k_grad, v_grad))
+        return q_grad, k_grad.unflatten(2, (-1, group)).sum(3), v_grad.unflatten(2, (-1, group)).sum(3)
     return q_grad, k_grad, v_grad
 
 
+def _sort(x: Tensor, order: Tensor, first_head: int, group: int, by_kernels: bool) -> Tensor:
+    """From `[tokens, heads, dim]`, a batch of one with the tokens `order[i]` of head `(first_head + i) // group`."""
+    if not by_kernels:
+        heads = (first_head + torch.arange(len(order), device=x.device)) // group
+        return _as_batch(x[order.long(), heads[:, None]])
+    from radial_attn.masks.adaptive.kernels.gradients import move_tokens
+
+    result = _as_batch(x.new_empty((*order.shape, x.shape[2])))
+    move_tokens(x, result[0], order, True, first_head, group)
+    return result
+
+
 def _sorted_gradients(
-    tensors: list[Tensor],
-    own: Record,
-    sample: QuerySample,
-    is_padded: bool,
-    rule: AdaptiveRule,
-    scale: float,
-    backend: Backend[Any],
-) -> tuple[Gradients, tuple[Tensor, Tensor]]:
-    """The gradients of the sorted Q, K and V, and of the queries' moments. It overwrites `tensors`."""
+    tensors: list[Tensor], own: Record, is_padded: bool, scale: float, backend: Backend[Any]
+) -> tuple[Gradients, SummaryGradients]:
+    """The gradients of the sorted Q, K and V with the summaries held fixed, and of those. It overwrites `tensors`."""
     (q, k, v, out, out_grad), counts, lse = tensors, own.counts[0], own.lse[None]
     if is_padded:  # a zero weight does not cancel a NaN, and neither does a zero gradient
         padding = torch.arange(k.shape[1], device=k.device) >= counts[3]
@@ -130,29 +144,48 @@ def _sorted_gradients(
                 x.masked_fill_(unused.mT[..., None], 0)
     plan = backend.plan_backward_on_device(own.kept, problem_of(q), q, k)
     outcome, summaries = Outcome(out, lse, out_grad, torch.zeros_like(lse)), own.summaries()
-    grads, summary_grads = backend.backward_with_summaries(plan, q, k, v, counts[3:], scale, outcome, summaries)
+    return backend.backward_with_summaries(plan, q, k, v, counts[3:], scale, outcome, summaries)
 
-    def runs(x: Tensor) -> Tensor:
-        return x[0, : rule.blocks(k.shape[1]) * BLOCK].transpose(0, 1).unflatten(1, (-1, RUN))
 
-    inputs, slope = (runs(k), runs(v), runs(grads[1]), runs(grads[2])), Slope(own.matrix, own.offset, own.size)
-    return grads, add_run_gradients(*inputs, slope, summary_grads, sample, counts, scale, backend.gpu_kernels)
+def _finish_by_torch(
+    k: Tensor,
+    v: Tensor,
+    grads: Gradients,
+    summary_grads: SummaryGradients,
+    targets: list[Tensor],
+    own: Record,
+    sample: QuerySample,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Add the summaries' part to `grads`, and unsort them into `targets`. Return those of the queries' moments."""
+    counts, heads = own.counts[0], torch.arange(k.shape[1], device=k.device)
+    summarised = min(len(k) // RUN, own.keys.shape[1]) * RUN
+    k, v, k_grad, v_grad = (
+        x[:summarised].transpose(0, 1).unflatten(1, (-1, RUN)) for x in (k, v, grads[1][0], grads[2][0])
+    )
+    moment_grads = add_run_gradients(k, v, k_grad, v_grad, own.slope, summary_grads, sample, counts, scale)
+    for target, grad, order in zip(targets, grads, (own.q_order, own.k_order, own.k_order), strict=True):
+        target[order.T.long(), heads] = grad[0]
+    return moment_grads
+
+
+def _finish_by_kernels(
+    k: Tensor,
+    v: Tensor,
+    grads: Gradients,
+    summary_grads: SummaryGradients,
+    targets: list[Tensor],
+    own: Record,
+    sample: QuerySample,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    from radial_attn.masks.adaptive.kernels.gradients import move_tokens
+
+    move_tokens(grads[0][0], targets[0], own.q_order, False, 0, 1)
+    pairs = (k, v), (grads[1][0], grads[2][0]), (targets[1], targets[2])
+    return finish_by_kernel(*pairs, own.k_order, own.slope, summary_grads, sample, own.counts[0], scale)
 
 
 def _as_batch(x: Tensor) -> Tensor:
     """`[heads, tokens, dim]` viewed as `[1, tokens, heads, dim]`."""
     return x.transpose(0, 1)[None]
-
-
-def _gather(x: Tensor, order: Tensor, head: Tensor) -> Tensor:
-    """From a contiguous `[tokens, all heads, dim]`, a batch of one with the tokens `order[i]` of each `head[i]`."""
-    rows = order.long() * x.shape[1] + head[:, None]
-    return _as_batch(x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, order.shape))
-
-
-def _unsort(x: Tensor, order: Tensor) -> Tensor:
-    """Put a contiguous, sorted `[tokens, heads, dim]` back in the original order."""
-    heads, tokens = order.shape
-    rows = torch.arange(tokens * heads, device=x.device).view(tokens, heads)
-    rows = torch.empty_like(rows).scatter_(0, order.T.long(), rows)
-    return x.flatten(0, 1).index_select(0, rows.flatten()).view(x.shape)

@@ -1,9 +1,9 @@
 """From the gradients of the summaries and their slope, those of the keys, values and queries that they were made of.
 
-This differentiates `plain.order_head`, and the kernels `_summarise`, `_covariances` and `_moments`. Those compute the
-same things, but the kernels take smaller samples, and `by_kernels` says which of the two ran. It is written out by hand
-because autograd does not run inside an operator, and would keep several float32 copies of K and V. Nothing here waits
-for the device, and no index repeats in a sum, so the results repeat bit for bit.
+`add_run_gradients` differentiates `plain.order_head`. `finish_by_kernel` does the same for the kernels `_summarise`,
+`_covariances` and `_moments`, which compute the same things from smaller samples. It is written out by hand because
+autograd does not run inside an operator, and would keep several float32 copies of K and V. Nothing here waits for the
+device, and no index repeats in a sum, so the results repeat bit for bit.
 """
 
 import math
@@ -40,7 +40,7 @@ class QuerySample(NamedTuple):
         usual = sizes.log().nan_to_num(torch.nan, torch.nan, torch.nan).nanmean(0).nan_to_num().exp()
 
         draws = _draws(method.MOMENT_SAMPLES, among, len(q) - leading)
-        tokens = _most_drawn(draws, method.MOMENT_SAMPLES)
+        tokens = draws.argsort(descending=True, stable=True)[: method.MOMENT_SAMPLES]
         x = q[tokens + leading].transpose(0, 1).to(wide)
         weights = draws[tokens, None] * (x.abs().amax(2, keepdim=True) <= method.OUTLIER_RATIO * usual[:, None, None])
         x, weights = x.masked_fill(weights == 0, 0), weights.to(wide) / weights.sum(1, keepdim=True).clamp(min=1)
@@ -55,7 +55,7 @@ class QuerySample(NamedTuple):
 
 
 class _RunGradients(NamedTuple):
-    """The slope's part of the gradients, for the runs that it was fitted on. Each starts with `[heads, runs]`."""
+    """The slope's part of the gradients. Each starts with `[heads, runs]`."""
 
     k: Tensor
     v: Tensor
@@ -73,7 +73,6 @@ def add_run_gradients(
     sample: QuerySample,
     counts: Tensor,
     scale: float,
-    by_kernels: bool,
 ) -> tuple[Tensor, Tensor]:
     """Add to `k_grad` and `v_grad`, and return the gradients of the queries' mean and variance.
 
@@ -93,25 +92,63 @@ def add_run_gradients(
     is_lifted = (variance > 0) & (method.LIFT * variance.sqrt() < method.LIFT_LIMIT)
     variance_grad = (log_weight_grad * method.LIFT / 2 * variance.rsqrt()).where(is_lifted, 0)
 
-    fitted, for_matrix, for_size = _slope_sample(counts[1].long() * (BLOCK // RUN), runs, by_kernels)
-    matrix_grad = grads.slope.matrix + sample.mean[:, :, None] * grads.slope.offset[:, None]  # offset = mean @ matrix
-    inputs = k[:, fitted], v[:, fitted], weights[:, fitted], variance[:, fitted]
-    of_slope = _slope_backward(*inputs, for_matrix, for_size, matrix_grad * scale, grads.slope.size * slope.size)
-    weights_grad.index_add_(1, fitted, of_slope.weights)
-    variance_grad.index_add_(1, fitted, of_slope.variance)
+    is_sorted = torch.arange(runs, device=k.device) < counts[1] * (BLOCK // RUN)
+    covariance_grad, mean_grad = _through_offset(slope, grads.slope, sample, scale)
+    of_slope = _slope_backward(k, v, weights, variance, is_sorted, covariance_grad, grads.slope.size * slope.size)
+    weights_grad += of_slope.weights
+    variance_grad += of_slope.variance
 
     scores_grad = weights * (weights_grad - (weights * weights_grad).sum(2, keepdim=True))
-    mean_grad = (scores_grad[:, :, None] @ k).sum((1, 2)) * scale + (slope.matrix * grads.slope.offset[:, None]).sum(2)
+    mean_grad += (scores_grad[:, :, None] @ k).sum((1, 2)) * scale
     variance_grad = variance_grad[..., None] * scale**2
 
-    # The copies of K and V become their gradients.
-    k *= (variance_grad * sample.variance[:, None] * (2 / RUN))[:, :, None]
-    factors, directions = torch.stack([weights, scores_grad], 3), torch.stack([key_grad, q_mean], 2)
-    k.flatten(0, 1).baddbmm_(factors.flatten(0, 1), directions.flatten(0, 1))
-    torch.mul(weights[..., None], value_grad[:, :, None], out=v)
-    k_grad += k.index_add_(1, fitted, of_slope.k)
-    v_grad += v.index_add_(1, fitted, of_slope.v)
+    k_grad += k * (variance_grad * sample.variance[:, None] * (2 / RUN))[:, :, None] + of_slope.k
+    k_grad += torch.stack([weights, scores_grad], 3) @ torch.stack([key_grad, q_mean], 2)
+    v_grad += weights[..., None] * value_grad[:, :, None] + of_slope.v
     return mean_grad, (variance_grad * k_variance).sum(1)
+
+
+def finish_by_kernel(
+    inputs: tuple[Tensor, Tensor],
+    exact_grads: tuple[Tensor, Tensor],
+    targets: tuple[Tensor, Tensor],
+    order: Tensor,
+    slope: Slope,
+    grads: SummaryGradients,
+    sample: QuerySample,
+    counts: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """`add_run_gradients` as one kernel, which also unsorts the sums. `finish_runs` describes the first four."""
+    from radial_attn.masks.adaptive.kernels.gradients import finish_runs
+
+    v, runs, valid = inputs[1], grads.k.shape[1], counts[1].long() * (BLOCK // RUN)
+    drawn = spread(method.SLOPE_RUNS, valid, v.device)
+    drawn_values = v[: len(v) // RUN * RUN].unflatten(0, (-1, RUN))[drawn]
+    varies = _has_spread(drawn_values.float().var(1, correction=0).sum(2).T) * (valid > 0).float()
+    log_size_grad = grads.slope.size * slope.size / varies.sum(1).clamp(min=1)
+    # These sums are of whole numbers, so their order does not matter.
+    for_size = varies.new_zeros(len(varies), runs).index_add_(1, drawn, varies) * log_size_grad[:, None]
+    draws = varies.new_zeros(runs).index_add_(0, drawn, varies.new_ones(len(drawn)))
+    for_matrix = draws.where(valid > method.SLOPE_RUNS, 1) / valid.clamp(1, method.SLOPE_RUNS)
+
+    covariance_grad, mean_grad = _through_offset(slope, grads.slope, sample, scale)
+    largest = covariance_grad.abs().amax((1, 2)) + _TINY  # the kernel multiplies in K's dtype, which may be float16
+    numbers = torch.stack([grads.log_weights, for_matrix * largest[:, None], for_size], 2)
+    of_runs = torch.stack([grads.k, grads.v], 2), numbers, (covariance_grad / largest[:, None, None]).to(v.dtype)
+    moments = torch.stack([sample.mean, sample.variance], 1)
+    moment_grads = finish_runs(inputs, exact_grads, targets, order, counts, *of_runs, moments, scale)
+    return moment_grads[:, 0] + mean_grad, moment_grads[:, 1]
+
+
+def _through_offset(slope: Slope, grads: Slope, sample: QuerySample, scale: float) -> tuple[Tensor, Tensor]:
+    """The gradients of the runs' mean covariance and of the mean query, given that `offset = mean @ matrix`."""
+    offset_grad = grads.offset[:, None]
+    return (grads.matrix + sample.mean[:, :, None] * offset_grad) * scale, (slope.matrix * offset_grad).sum(2)
+
+
+def _has_spread(squared_spread: Tensor) -> Tensor:
+    return (squared_spread > 4**method.LOG_NO_SPREAD) & (squared_spread < math.inf)
 
 
 def _slope_backward(
@@ -119,20 +156,18 @@ def _slope_backward(
     v: Tensor,
     weights: Tensor,
     variance: Tensor,
-    for_matrix: Tensor,
-    for_size: Tensor,
+    is_sorted: Tensor,
     covariance_grad: Tensor,
     log_size_grad: Tensor,
 ) -> _RunGradients:
     """The matrix is the scale times a mean of the runs' covariances, each damped and divided by its values' spread.
 
-    The size is the geometric mean of those spreads. `for_matrix` and `for_size` count each run's draws for the two
-    means. A run of constant values has no spread to differentiate, and gets nothing.
+    The size is the geometric mean of those spreads. A run of constant values has no spread to differentiate, and gets
+    nothing.
     """
     squared_spread = v.var(2, correction=0).sum(2) + _TINY
-    varies = (squared_spread.log() / 2 > method.LOG_NO_SPREAD * math.log(2)) & squared_spread.isfinite()
-    damping, for_size = 1 / (1 + variance / method.SLOPE_VARIANCE), (for_size * varies).to(k.dtype)
-    factor = (for_matrix * damping * squared_spread.rsqrt() / for_matrix.sum().clamp(min=1)).where(varies, 0)
+    varies, damping = _has_spread(squared_spread) & is_sorted, 1 / (1 + variance / method.SLOPE_VARIANCE)
+    factor = (damping * squared_spread.rsqrt() / is_sorted.sum().clamp(min=1)).where(varies, 0)
 
     # A weighted covariance does not change, to first order, with the weighted means that it is centred on.
     keys, values = (x - weights[:, :, None] @ x for x in (k, v))
@@ -140,28 +175,12 @@ def _slope_backward(
     k_grad = (values.flatten(1, 2) @ covariance_grad.mT).view(k.shape) * (factor[..., None] * weights)[..., None]
     weights_grad = (v_grad * values).sum(3)
     log_factor_grad = (weights_grad * weights).sum(2)
-    log_spread_grad = log_size_grad[:, None] * for_size / for_size.sum(1, keepdim=True).clamp(min=1) - log_factor_grad
+    log_spread_grad = log_size_grad[:, None] * varies / varies.sum(1, keepdim=True).clamp(min=1) - log_factor_grad
     v_grad.mul_(weights[..., None])
     v_grad.addcmul_(v - v.mean(2, keepdim=True), (log_spread_grad / (RUN * squared_spread))[..., None, None])
     return _RunGradients(k_grad, v_grad, weights_grad, -log_factor_grad * damping / method.SLOPE_VARIANCE)
 
 
-def _slope_sample(valid: Tensor, runs: int, by_kernels: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Runs that include all those of the fit, and how often each was drawn for the matrix and for the size."""
-    run = torch.arange(runs, device=valid.device)
-    once = (run < valid).long()
-    if not by_kernels:
-        return run, once, once
-    for_size = _draws(method.SLOPE_RUNS, valid, runs)
-    for_matrix = for_size.where(valid > method.SLOPE_RUNS, once)
-    fitted = _most_drawn(for_matrix, method.SLOPE_RUNS)
-    return fitted, for_matrix[fitted], for_size[fitted]
-
-
 def _draws(count: int, among: Tensor, size: int) -> Tensor:
     """How often `spread` draws each index of `range(size)`."""
     return among.new_zeros(size).index_add_(0, spread(count, among, among.device), (among > 0).long().expand(count))
-
-
-def _most_drawn(draws: Tensor, count: int) -> Tensor:
-    return draws.argsort(descending=True, stable=True)[:count]

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.kernels.common.int8_products import tables_of
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, pad_head_dim, suits_tma
-from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
+from radial_attn.kernels.common.quantize import quantize_queries, quantize_tiles
 from radial_attn.kernels.common.rows import (
     LN_2,
     LOG2_E,
@@ -20,6 +21,7 @@ from radial_attn.kernels.common.rows import (
     valid_keys,
 )
 from radial_attn.kernels.configs import Build
+from radial_attn.kernels.portable import int8_mainloop
 from radial_attn.kernels.portable.tiles import (
     HeadSlice,
     can_use_tma,
@@ -28,17 +30,6 @@ from radial_attn.kernels.portable.tiles import (
     source,
     store_tile,
 )
-
-
-@triton.jit
-def _per_row(values: tl.tensor) -> tl.tensor:
-    return values[:, None] if len(values.shape) == 1 else values
-
-
-@triton.jit
-def _factor(q_factor: tl.tensor, k_scales: "tl.tensor | None", column: tl.tensor) -> tl.tensor:
-    """The factor that turns one key tile's dot products into base-2 scores."""
-    return q_factor if k_scales is None else q_factor * tl.load(k_scales + column)
 
 
 @triton.jit
@@ -54,12 +45,9 @@ def _edge_qk(
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """The products with `STEP` keys of the edge tile, from its key `first` on."""
-    if q.dtype == tl.int8:  # int8 keys were stored with the edge window already shifted
-        keys = load_tile(k, tl.maximum(row.edge, 0) * KEYS + first, None, STEP, DIM, q.shape[1], TMA)
-    else:
-        keys = load_tile(k, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
+    keys = load_tile(k, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
     is_own = first + tl.arange(0, STEP)[None, :] >= row.edge_skip
-    return tl.where(is_own, tl.dot(q, keys.T).to(tl.float32), float("-inf"))
+    return tl.where(is_own, tl.dot(q, keys.T), float("-inf"))
 
 
 @triton.jit
@@ -71,16 +59,15 @@ def _online_softmax(
         new_max = tl.maximum(row_max, tl.max(qk, 1) * factor)
         rescale = tl.exp2(row_max - new_max)
         acc, row_sum, row_max = acc * rescale[:, None], row_sum * rescale[:, None], new_max
-    p = tl.exp2(qk * _per_row(factor) - row_max[:, None])
+    p = tl.exp2(qk * factor - row_max[:, None])
     return p, acc, row_sum + thread_sums(p), row_max
 
 
 @triton.jit
 def _mainloop(
     q: tl.tensor,
-    q_factor: tl.tensor,
+    factor: tl.tensor,
     k: HeadSlice,
-    k_scales: "tl.tensor | None",
     v: HeadSlice,
     row: Row,
     length: tl.tensor,
@@ -93,25 +80,21 @@ def _mainloop(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One pass over the row: the weighted sum of V, the sum of the weights, and the maximum that was subtracted."""
     acc, row_sum = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0], 4], tl.float32)
-    edge_factor = _factor(q_factor, k_scales, tl.maximum(row.edge, 0))
     # The last keys of the shifted window are never masked, so they give a finite maximum.
-    row_max = tl.max(_edge_qk(q, k, row, length, KEYS - STEP, KEYS, STEP, DIM, TMA), 1) * edge_factor
+    row_max = tl.max(_edge_qk(q, k, row, length, KEYS - STEP, KEYS, STEP, DIM, TMA), 1) * factor
     row_max = tl.where(row.edge < 0, 0.0, row_max)
 
     # Load each column index one iteration ahead. An indirect load would take a pipeline stage from K and V.
     upcoming = 0 if TMA else tl.load(row.inner, mask=row.count > 0, other=0)
-    upcoming_factor = _factor(q_factor, k_scales, upcoming)
     TURNS: tl.constexpr = KEYS // TURN
     for j in range(row.count * TURNS):
         if TMA:
             column = tl.load(row.inner + j // TURNS)
-            factor = _factor(q_factor, k_scales, column)
         else:
             column, upcoming = upcoming, tl.load(row.inner + (j + 1) // TURNS)  # the edge's column follows the last
-            factor, upcoming_factor = upcoming_factor, _factor(q_factor, k_scales, upcoming)
         for first in tl.static_range(0, TURN, STEP):
             at = column * KEYS + j % TURNS * TURN + first
-            qk = tl.dot(q, load_tile(k, at, None, STEP, DIM, q.shape[1], TMA).T).to(tl.float32)
+            qk = tl.dot(q, load_tile(k, at, None, STEP, DIM, q.shape[1], TMA).T)
             p, acc, row_sum, row_max = _online_softmax(qk, factor, acc, row_sum, row_max, FROZEN)
             values = load_tile(v, at, None, STEP, DIM, q.shape[1], TMA)
             acc = tl.dot(p.to(values.dtype), values, acc)
@@ -119,7 +102,7 @@ def _mainloop(
     # The edge tile comes last. If it came first, it would hold shared memory throughout the main loop.
     for first in tl.range(0, KEYS, STEP, num_stages=1):
         qk = _edge_qk(q, k, row, length, first, KEYS, STEP, DIM, TMA)
-        p, acc, row_sum, row_max = _online_softmax(qk, edge_factor, acc, row_sum, row_max, FROZEN)
+        p, acc, row_sum, row_max = _online_softmax(qk, factor, acc, row_sum, row_max, FROZEN)
         values = load_tile(v, row.edge_at + first, length, STEP, DIM, q.shape[1], TMA)
         acc = tl.dot(p.to(values.dtype), values, acc)
     return acc, tl.sum(row_sum, 1), row_max
@@ -132,8 +115,7 @@ def attention_kernel(
     v_source: "Any",
     out: tl.tensor,
     lse: tl.tensor,
-    k_scales: "tl.tensor | None",
-    k_mean: "tl.tensor | None",
+    int8_tables: tl.tuple,
     scale: tl.tensor,
     indptr: tl.tensor,
     indices: tl.tensor,
@@ -168,20 +150,19 @@ def attention_kernel(
     else:
         q = load_tile(HeadSlice(q_source, batch, head), q_tile * QUERIES, q_tokens, QUERIES, DIM, PADDED_DIM, TMA)
     factor, shift = tl.full([], scale, tl.float32) * LOG2_E, 0.0
-    if k_scales is not None:
-        kv_batch_head = (batch_head // group).to(tl.int64)
-        k_scales += kv_batch_head * tl.cdiv(kv_tokens, KEYS)
-        channel = tl.arange(0, PADDED_DIM)[None, :]
-        q, step, mean_product = quantize_queries(q, channel, k_mean + kv_batch_head * PADDED_DIM)
+    k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
+    if len(int8_tables) > 0:
+        tables = tables_of(int8_tables, batch_head // group, tl.cdiv(kv_tokens, KEYS), PADDED_DIM)
+        q, step, mean_product = quantize_queries(q, tl.arange(0, PADDED_DIM)[None, :], tables.statistics)
         shift = mean_product * scale
         factor = factor * step + shift * 0.0  # a NaN in Q must reach the output
-
-    k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
-    FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
-    acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, FROZEN)
-    if FROZEN:  # noqa: SIM102 (decided at compile time)
-        if tl.max(overflowed_rows(tl.sum(tl.abs(acc), 1), row_sum)) != 0:
-            acc, row_sum, row_max = _mainloop(q, factor, k, k_scales, v, row, length, KEYS, TURN, STEP, DIM, TMA, False)
+        acc, row_sum, row_max = int8_mainloop.mainloop(q, factor, k, v, tables, row, KEYS, TMA)
+    else:
+        FROZEN: tl.constexpr = out.dtype.element_ty != tl.float16  # float16 weights lack the range
+        acc, row_sum, row_max = _mainloop(q, factor, k, v, row, length, KEYS, TURN, STEP, DIM, TMA, FROZEN)
+        if FROZEN:  # noqa: SIM102 (decided at compile time)
+            if tl.max(overflowed_rows(tl.sum(tl.abs(acc), 1), row_sum)) != 0:
+                acc, row_sum, row_max = _mainloop(q, factor, k, v, row, length, KEYS, TURN, STEP, DIM, TMA, False)
 
     query = q_tile * QUERIES + tl.arange(0, QUERIES)
     empty = row_sum == 0
@@ -221,18 +202,17 @@ def attention(
         # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
         q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
-    keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, padded_dim) if int8 else (k, None, None)
-    use_tma = can_use_tma(arch, q, keys, v)
-    step = min(build.keys, tiles.width)
+    keys, values, tables = quantize_tiles(k, v, kv_lengths, tiles.width, padded_dim) if int8 else (k, v, ())
+    use_tma = can_use_tma(arch, q, keys, values)
+    step = tiles.width if int8 else min(build.keys, tiles.width)
 
     attention_kernel[(batch * heads * tiles.rows,)](
         source(q, tiles.height, padded_dim, use_tma),
         source(keys, step, padded_dim, use_tma),
-        source(v, step, padded_dim, use_tma),
+        source(values, *((padded_dim, step) if int8 else (step, padded_dim)), use_tma),
         out,
         lse,
-        k_scales,
-        k_mean,
+        tables,
         scale,
         **tiles.arguments(q, k, kv_lengths),
         QUERIES=tiles.height,
@@ -246,5 +226,6 @@ def attention(
         enable_fp_fusion=True,
         num_warps=build.warps if tiles.height == 128 else 4,
         num_stages=build.stages,
+        maxnreg=int(__import__('os').environ.get('REG',255)),
     )
     return out, lse

@@ -62,7 +62,7 @@ def load_tile(
         base += batch_head.batch.to(tl.int64) * strides[0] + batch_head.head.to(tl.int64) * strides[2]
         token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
         within = token * strides[1] + channel * strides[3]
-        inside = channel < (PADDED_DIM if base.dtype.element_ty == tl.int8 else DIM)  # int8 keys are stored padded
+        inside = channel < DIM
         if tokens is not None:
             inside = inside & (at + token >= 0) & (at + token < tokens)
         return tl.load(base + at.to(tl.int64) * strides[1] + within, mask=inside, other=0)

@@ -5,11 +5,13 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from radial_attn.kernels.common.gluon import head_rows_of, overflowed
+from radial_attn.kernels.common.gluon import Shared, head_rows_of, overflowed
+from radial_attn.kernels.common.int8_products import Tables, tables_of
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, tma_geometry
-from radial_attn.kernels.common.quantize import quantize_keys, quantize_queries
-from radial_attn.kernels.common.rows import LN_2, LOG2_E, is_skipped, own_tile, read_row, valid_keys
-from radial_attn.kernels.sm80.mainloop import ROWS, Stream, copy_layout, mainloop, new_tile
+from radial_attn.kernels.common.quantize import quantize_queries, quantize_tiles
+from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, is_skipped, own_tile, read_row, valid_keys
+from radial_attn.kernels.sm80 import int8_mainloop
+from radial_attn.kernels.sm80.mainloop import ROWS, W, Stream, copy_layout, mainloop, new_tile
 
 
 @gluon.jit
@@ -18,10 +20,24 @@ def _head_of(source: gl.tuple, batch: gl.tensor, head: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _stream(source: gl.tuple, batch: gl.tensor, head: gl.tensor, TURN: gl.constexpr, DIM: gl.constexpr) -> Stream:
-    base = _head_of(source, batch, head)
-    stride = gl.to_tensor(DIM) if base.dtype.element_ty == gl.int8 else source[3]
-    return Stream(new_tile(base.dtype.element_ty, TURN, DIM), base, stride)
+def _one_pass(
+    q: Shared,
+    factor: gl.tensor,
+    kv: gl.tuple,
+    tables: Tables,
+    row: Row,
+    KEYS: gl.constexpr,
+    TURN: gl.constexpr,
+    FROZEN: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    k, k_stride, v, v_stride = kv
+    if int8_mainloop.MODE == 'S':
+        return int8_mainloop.single(q, factor, k, v, tables, row, KEYS, FROZEN)
+    elif len(tables) > 0:
+        return int8_mainloop.mainloop(q, factor, k, v, tables, row, KEYS, FROZEN)
+    else:
+        keys, values = new_tile(q.dtype, TURN, q.shape[1]), new_tile(q.dtype, TURN, q.shape[1])
+        return mainloop(q, factor, Stream(keys, k, k_stride), Stream(values, v, v_stride), row, KEYS, FROZEN)
 
 
 @gluon.jit
@@ -40,8 +56,7 @@ def attention_kernel(
     v_source: gl.tuple,
     out: gl.tensor,
     lse: gl.tensor,
-    k_scales: "gl.tensor | None",
-    k_mean: "gl.tensor | None",
+    int8_tables: gl.tuple,
     scale: gl.tensor,
     indptr: gl.tensor,
     indices: gl.tensor,
@@ -72,10 +87,9 @@ def attention_kernel(
     channel = gl.arange(0, DIM, gl.SliceLayout(0, WIDE))[None, :]
     q = gl.load(_head_of(q_source, batch, head) + token.to(gl.int64) * q_source[3] + channel, token < q_tokens, 0.0)
     factor, shift = gl.full([QUERIES], LOG2_E, gl.float32, ROWS) * scale, 0.0
-    if k_scales is not None:
-        kv_batch_head = (batch_head // group).to(gl.int64)
-        k_scales += kv_batch_head * gl.cdiv(kv_tokens, KEYS)
-        q, step, mean_product = quantize_queries(q, channel, k_mean + kv_batch_head * DIM)
+    tables = tables_of(int8_tables, batch_head // group, gl.cdiv(kv_tokens, KEYS), DIM) if len(int8_tables) > 0 else ()
+    if len(tables) > 0:
+        q, step, mean_product = quantize_queries(q, channel, tables.statistics)
         shift = gl.convert_layout(mean_product, ROWS) * scale
         factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
         # The loop has no registers to spare, so the shifts wait in shared memory.
@@ -83,15 +97,15 @@ def attention_kernel(
     queries = new_tile(q.dtype, QUERIES, DIM)
     queries.store(q)
 
-    k, v = _stream(k_source, batch, head // group, TURN, DIM), _stream(v_source, batch, head // group, TURN, DIM)
+    kv = _head_of(k_source, batch, head // group), k_source[3], _head_of(v_source, batch, head // group), v_source[3]
     FROZEN: gl.constexpr = out.dtype.element_ty != gl.float16  # float16 weights lack the range
-    acc, row_sum, row_max = mainloop(queries, factor, k, k_scales, v, row, KEYS, FROZEN)
+    acc, row_sum, row_max = _one_pass(queries, factor, kv, tables, row, KEYS, TURN, FROZEN)
     if FROZEN:  # noqa: SIM102 (decided at compile time)
         if overflowed(acc, row_sum) != 0:
-            acc, row_sum, row_max = mainloop(queries, factor, k, k_scales, v, row, KEYS, False)
+            acc, row_sum, row_max = _one_pass(queries, factor, kv, tables, row, KEYS, TURN, False)
 
     query = q_tile * QUERIES + gl.arange(0, QUERIES, ROWS)
-    if k_scales is not None:
+    if len(tables) > 0:
         shift = shifts.load(ROWS)
     empty = row_sum == 0
     row_sum = gl.where(empty, 1.0, row_sum)
@@ -118,16 +132,18 @@ def attention(
     turn: int,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles have 64 or 128 queries and at least `2 * turn` keys, and the head size is 64 or 128."""
+    """Tiles have 64 or 128 queries and at least 64 keys, and the head size is 64 or 128.
+
+    In 16 bits an iteration takes `turn` keys, at most half a tile. In 8 bits it takes a tile.
+    """
     batch, _, heads, dim = q.shape
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
-    keys, k_scales, k_mean = quantize_keys(k, kv_lengths, tiles.width, dim) if int8 else (k, None, None)
+    keys, values, tables = quantize_tiles(k, v, kv_lengths, tiles.width, dim) if int8 else (k, v, ())
     attention_kernel[(batch * heads * tiles.rows,)](
-        *(_source(tensor, turn) for tensor in (q, keys, v)),
+        *(_source(tensor, turn) for tensor in (q, keys, values)),
         out,
         lse,
-        k_scales,
-        k_mean,
+        tables,
         scale,
         **tiles.arguments(q, k, kv_lengths),
         QUERIES=tiles.height,
@@ -136,7 +152,8 @@ def attention(
         DIM=dim,
         reordering=() if reordering is None else reordering.argument(q),
         enable_fp_fusion=True,
-        num_warps=4,
+        num_warps=W,
+        maxnreg=int(__import__('os').environ.get('REG',255)),
     )
     return out, lse
 

@@ -1,4 +1,4 @@
-"""One pass over a row of keys. V is copied while the scores are multiplied, and the next K while the values are."""
+"""One pass over a row of keys, in 16 bits. V is copied during the score product, and the next K during the other."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads
 from radial_attn.kernels.common.rows import Row, thread_sums
 
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+import os
+
+W = int(os.environ.get("WARPS", 4))
+WARPS = gl.constexpr(W)
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [W, 1], [16, 8]))
 ROWS = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
 
 
@@ -25,18 +29,18 @@ class Stream(NamedTuple):
 def copy_layout(dim: int, bits: int) -> gl.BlockedLayout:
     """A thread takes 16 bytes, and a warp up to 128 of each row."""
     across = min(8, dim * bits // 128)
-    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [W, 1], [1, 0])
 
 
 @gluon.constexpr_function
-def _swizzled(dim: int, bits: int) -> gl.SwizzledSharedLayout:
+def swizzled(dim: int, bits: int) -> gl.SwizzledSharedLayout:
     across = min(8, dim * bits // 128)
     return gl.SwizzledSharedLayout(128 // bits, 8 // across, across, [1, 0])
 
 
 @gluon.jit
 def new_tile(dtype: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(dtype, [TOKENS, DIM], _swizzled(DIM, dtype.primitive_bitwidth))
+    return gl.allocate_shared_memory(dtype, [TOKENS, DIM], swizzled(DIM, dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -60,10 +64,9 @@ def _swap(upcoming: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
 
 @gluon.jit
 def _products(q: Shared, k: Shared) -> gl.tensor:
-    WIDTH: gl.constexpr = 32 // k.dtype.primitive_bitwidth
-    qk = gl.full([q.shape[0], k.shape[0]], 0, gl.int32 if k.dtype == gl.int8 else gl.float32, PRODUCT)
-    keys = k.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, WIDTH))
-    return mma_v2(q.load(gl.DotOperandLayout(0, PRODUCT, WIDTH)), keys, qk).to(gl.float32)
+    keys = k.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, 2))
+    qk = gl.full([q.shape[0], k.shape[0]], 0, gl.float32, PRODUCT)
+    return mma_v2(q.load(gl.DotOperandLayout(0, PRODUCT, 2)), keys, qk)
 
 
 @gluon.jit
@@ -80,16 +83,10 @@ def _accumulate(qk: gl.tensor, factor: gl.tensor, v: Shared, state: gl.tuple, FR
 
 
 @gluon.jit
-def _key_scale(k_scales: "gl.tensor | None", column: gl.tensor) -> gl.tensor:
-    return 1.0 if k_scales is None else gl.load(k_scales + column)
-
-
-@gluon.jit
 def mainloop(
     q: Shared,
-    q_factor: gl.tensor,
+    factor: gl.tensor,
     k: Stream,
-    k_scales: "gl.tensor | None",
     v: Stream,
     row: Row,
     KEYS: gl.constexpr,
@@ -99,9 +96,7 @@ def mainloop(
     TURN: gl.constexpr = k.tile.shape[0]
     TURNS: gl.constexpr = KEYS // TURN
     gl.static_assert(TURNS >= 2)
-    edge_k_at = row.edge_at if k_scales is None else row.edge * KEYS  # int8 keys were stored already shifted
-    _fetch(k, edge_k_at, True)
-    factor = q_factor * _key_scale(k_scales, gl.maximum(row.edge, 0))
+    _fetch(k, row.edge_at, True)
     at = gl.load(row.inner, mask=row.count > 0, other=-1) * KEYS
     state = (
         gl.full(q.shape, 0, gl.float32, PRODUCT),
@@ -112,18 +107,15 @@ def mainloop(
         _swap(v, row.edge_at + first, True)
         is_own = first + gl.arange(0, TURN, gl.SliceLayout(0, PRODUCT))[None, :] >= row.edge_skip
         qk = gl.where(is_own, _products(q, k.tile), float("-inf"))
-        _swap(k, gl.where(first + TURN < KEYS, edge_k_at + first + TURN, at), True)
+        _swap(k, gl.where(first + TURN < KEYS, row.edge_at + first + TURN, at), True)
         state = _accumulate(qk, factor, v.tile, state, False)
 
     turns, upcoming = row.count * TURNS, at + TURN
-    k_scale = _key_scale(k_scales, gl.maximum(at, 0) // KEYS)
-    for j in range(turns):  # prefetch scales one iteration ahead and columns two, to hide their latency
+    for j in range(turns):  # load columns two iterations ahead, to hide their latency
         _swap(v, at, False)
         qk = _products(q, k.tile)
         _swap(k, upcoming, False)
-        factor = q_factor * k_scale
-        k_scale = _key_scale(k_scales, upcoming.to(gl.uint32) // KEYS)  # unsigned, so that dividing is a shift
-        later = gl.minimum(j + 2, turns - 1).to(gl.uint32)
+        later = gl.minimum(j + 2, turns - 1).to(gl.uint32)  # unsigned, so that dividing is a shift
         at, upcoming = upcoming, gl.load(row.inner + later // TURNS) * KEYS + (later % TURNS * TURN).to(gl.int32)
         state = _accumulate(qk, factor, v.tile, state, FROZEN)
     async_copy.wait_group(0)  # the last iteration fetched its own keys again

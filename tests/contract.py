@@ -8,9 +8,9 @@ import torch
 
 from radial_attn import BackendError, BlockLayout, sparse_attention
 from radial_attn.backends import BACKENDS, Feature, Problem
-from radial_attn.backends.machine import why_not_ampere, why_triton_is_too_old
+from radial_attn.backends.machine import arch_of, why_not_ampere, why_triton_is_too_old
 from radial_attn.backends.portable import Portable
-from radial_attn.kernels.configs import GLUON_BUILD
+from radial_attn.kernels.configs import GLUON_BUILD, GLUON_INT8_BUILDS
 from tests import oracle
 
 INTERPRETER_NOISE = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Conversion of an array")
@@ -18,7 +18,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 # Kernels that no backend's name reaches here: what `int8` runs on GPUs other than Hopper, and the Gluon build.
 HIDDEN = "portable-int8", "portable-gluon", "portable-gluon-int8"
-BUDGETS = {"int8": 0.02, "portable-int8": 0.02, "portable-gluon-int8": 0.02, "sage": 0.05}
+BUDGETS = {"portable-int8": 0.025, "portable-gluon-int8": 0.025, "sage": 0.05}
+BUDGETS["int8"] = 0.02 if arch_of(DEVICE) == 90 else BUDGETS["portable-int8"]  # on Hopper, V keeps 16 bits
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 # These go through the code that `triton` in float16 does, but for their loads and products.
 SLOW_IN_THE_INTERPRETER = ("int8", torch.float16), ("triton", torch.float32)
@@ -83,7 +84,7 @@ def subjects(*names, float32=("reference",)):
 def gluon_build(q, tiles, int8, arch):
     if not GLUON_BUILD.takes(q.shape[3], (tiles.height, tiles.width)):
         pytest.skip("the Gluon build is never chosen for this size")
-    return GLUON_BUILD
+    return GLUON_INT8_BUILDS[q.dtype == torch.float16] if int8 else GLUON_BUILD  # each dtype tries one of the two
 
 
 def available(request, monkeypatch):

@@ -1,4 +1,7 @@
-"""Our kernels with int8 queries and keys: the Hopper one where it runs, otherwise the portable one."""
+"""Our kernels in 8 bits: the Hopper one where it runs, otherwise the portable one.
+
+Both round Q and K. The portable one also rounds V and the softmax's weights, which on Hopper costs more than it saves.
+"""
 
 import warnings
 

@@ -12,7 +12,7 @@ from radial_attn.backends.machine import arch_of, why_not_ampere, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
-from radial_attn.kernels.configs import TileConfig, portable_config
+from radial_attn.kernels.configs import INT8_TILE, TileConfig, portable_config
 
 # Older releases of Triton crash as they compile these for the matrix units of data-centre Blackwell.
 _OLDEST_ON_SM100 = {Feature.GRADIENTS: (3, 5), Feature.ADAPTIVE: (3, 6)}
@@ -25,7 +25,8 @@ class Portable(TiledBackend):
     max_density = 0.7
 
     def config(self, device: torch.device) -> TileConfig:
-        return portable_config(arch_of(device))
+        config = portable_config(arch_of(device))
+        return config._replace(forward=INT8_TILE) if self.int8 else config
 
     def oldest_triton(self, problem: Problem) -> tuple[int, int]:
         needs = problem.needs if 100 <= arch_of(problem.device) < 120 else frozenset()

@@ -36,7 +36,7 @@ class TileConfig(NamedTuple):
         warps: For a tile of 128 queries, the fewest that hold it without spilling.
         tma: Whether tiles can be loaded by TMA.
         builds: The builds of the portable forward kernel that are timed on first use. Short calls take the first.
-        int8_builds: The same for 8-bit Q and K.
+        int8_builds: The same in 8 bits.
     """
 
     smallest: int
@@ -54,6 +54,12 @@ SM90_STAGES = 3  # the tiles of K, and of V, that are in flight. No more fit bes
 
 GLUON_BUILD = Build(4, 1, 32, turn=32, gluon=True)  # it spills registers with 64 keys per iteration
 
+# In 8 bits a product takes a whole tile of keys. Each costs a pass over the accumulator, so the tiles are wider.
+INT8_TILE = 128, 128
+_PLAIN_INT8_BUILD = Build(8, 2, 128, turn=128)
+# With four warps, two programs share a tile and hide each other's waits, but both of them load its keys.
+GLUON_INT8_BUILDS = Build(4, 1, 128, turn=128, gluon=True), Build(8, 1, 128, turn=128, gluon=True)
+
 _SM80 = TileConfig(
     32,
     forward=(128, 64),
@@ -62,12 +68,13 @@ _SM80 = TileConfig(
     warps=8,
     tma=False,
     builds=(Build(4, 3, 16), Build(4, 2, 32, turn=32), Build(8, 3, 64), GLUON_BUILD),
-    int8_builds=(Build(4, 3, 16), Build(4, 2, 32), Build(8, 3, 64), GLUON_BUILD),
+    int8_builds=(_PLAIN_INT8_BUILD, *GLUON_INT8_BUILDS),
 )
 
 
 def _with_tma(*builds: Build) -> TileConfig:
-    return _SM80._replace(warps=builds[0].warps, tma=True, builds=builds, int8_builds=builds)
+    int8_builds = _SM80.int8_builds if GLUON_BUILD in builds else (_PLAIN_INT8_BUILD,)
+    return _SM80._replace(warps=builds[0].warps, tma=True, builds=builds, int8_builds=int8_builds)
 
 
 # By the first compute capability that an entry serves. Only sm90's was measured on its own GPU.

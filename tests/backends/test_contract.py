@@ -171,8 +171,9 @@ def test_exactly_the_kept_keys_are_read(ours):
     layout = scattered(600, seed=3)
     out = ours.run(q * 0, k, one_hot, layout, kv_lengths=lengths(555)).flatten(2)[0, :, :600]
     expected = layout.to_token_mask() & (torch.arange(600) < 555)
-    assert torch.equal(out.cpu() > 0, expected)
-    torch.testing.assert_close(out.cpu().float(), expected / expected.sum(1, True).clamp(min=1), atol=0, rtol=1e-2)
+    counts = out.cpu().float() * expected.sum(1, True).clamp(min=1)
+    rounding = 0.3 if ours.name in BUDGETS else 0  # an 8-bit V does not keep its zeros
+    torch.testing.assert_close(counts, expected.float(), atol=rounding, rtol=1e-2)
 
 
 def test_masked_blocks_are_never_read(exact):
@@ -216,6 +217,19 @@ def test_huge_outlier_keys(exact):
     out = exact.run(q, k, v, BlockLayout.full(512))
     expected = oracle.attention(q, k, v, BlockLayout.full(512))[0]
     assert (out - expected).norm() < max(torch.finfo(exact.dtype).eps, 1e-4) * expected.norm()
+
+
+@pytest.mark.parametrize("ours", subjects("int8", "portable-int8", "portable-gluon-int8"), indirect=True)
+def test_int8_keeps_a_long_flat_tail_and_the_values_beside_a_large_one(ours):
+    """One key has a third of the weight, and 1,000 times any other's. A key with no weight has a huge value."""
+    q, k, v = ours.inputs(64, heads=1, kv_tokens=2300)
+    q, k = q * 0, k * 0
+    q[..., 0], k[:, 5, :, 0], k[:, 700, :, 0] = 8, 7, -12
+    v[:, 1150:] += 2
+    v[:, 700] *= 30
+    out = ours.run(q, k, v, BlockLayout.full(64, kv_tokens=2300))
+    expected = oracle.attention(q, k, v, BlockLayout.full(64, kv_tokens=2300))[0]
+    assert (out - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("subject", subjects("int8"))

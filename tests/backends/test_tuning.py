@@ -11,10 +11,9 @@ from tests.contract import INTERPRETER_NOISE, available, lengths, scattered, sub
 
 pytest.importorskip("triton")
 BUILDS = PORTABLE[0].builds
-# The Gluon build is a subject of the contract suite.
-EVERY_BUILD = sorted(
-    {build for config in PORTABLE.values() for build in config.builds + config.int8_builds} - {GLUON_BUILD}
-)
+# The Gluon builds, and the plain one in 8 bits, are subjects of the contract suite.
+EVERY_BUILD = sorted({build for config in PORTABLE.values() for build in config.builds} - {GLUON_BUILD})
+IN_16_BITS = pytest.mark.parametrize("portable", subjects("triton", float32=()), indirect=True)
 
 
 def test_the_fastest_is_timed_once_and_again_under_other_conditions(tmp_path, monkeypatch):
@@ -32,6 +31,7 @@ def portable(request, monkeypatch):
 
 
 @INTERPRETER_NOISE
+@IN_16_BITS
 @pytest.mark.parametrize("build", EVERY_BUILD, ids=lambda build: "-".join(map(str, build)))
 def test_every_build_is_right_at_a_ragged_end(portable, build, monkeypatch):
     monkeypatch.setattr("radial_attn.backends.portable.build_for", lambda *_: build)
@@ -57,6 +57,7 @@ def choose(portable, tmp_path, monkeypatch):
 
 
 @INTERPRETER_NOISE
+@IN_16_BITS
 @pytest.mark.parametrize(
     ("broken", "reason"),
     [(Build(4, 2, 32, turn=24), "gives a wrong result"), (Build(4, 2, 24), "does not compile")],

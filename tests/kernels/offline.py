@@ -6,7 +6,7 @@ Run it in a process of its own, without TRITON_INTERPRET:
 
 PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `reordered` is
 `adaptive` without the method's own kernels, and `training` is that with gradients. `gluon` is the portable backend with
-its Gluon build.
+its Gluon build; of the two in 8 bits, bfloat16 takes the first and float16 the second.
 """
 
 import json
@@ -26,7 +26,7 @@ from radial_attn.backends.hopper import Hopper
 from radial_attn.backends.portable import Portable
 from radial_attn.backends.rehearsal import rehearse
 from radial_attn.backends.tuning import build_for
-from radial_attn.kernels.configs import GLUON_BUILD
+from radial_attn.kernels.configs import GLUON_BUILD, GLUON_INT8_BUILDS
 from radial_attn.kernels.portable import block_scores
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.masks.adaptive.arrangement import arrange, problem_of
@@ -73,6 +73,8 @@ def build(spec, handle_launches=compile_launches):
     layout = BlockLayout.from_dense(torch.eye(256 // block).bool(), 256, block)
     x, lse = torch.zeros(1, 256, 2, int(dim), dtype=getattr(torch, dtype)), torch.zeros(1, 2, 256)
 
+    gluon = GLUON_INT8_BUILDS[dtype == "float16"] if "int8" in more else GLUON_BUILD
+
     def launch():
         if "quality" in more:
             summaries = SummaryPlan.of(layout, x.device).summarise(x, x, None, 2, None, use_kernels=True)
@@ -98,9 +100,7 @@ def build(spec, handle_launches=compile_launches):
             backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
 
     with (
-        mock.patch(
-            "radial_attn.backends.portable.build_for", (lambda *_: GLUON_BUILD) if name == "gluon" else build_for
-        ),
+        mock.patch("radial_attn.backends.portable.build_for", (lambda *_: gluon) if name == "gluon" else build_for),
         mock.patch("radial_attn.backends.portable.arch_of", lambda device: arch),
         mock.patch("radial_attn.masks.adaptive.arrangement.arch_of", lambda device: arch),
         mock.patch("radial_attn.backends.tiled.arch_of", lambda device: arch),
@@ -122,6 +122,7 @@ def usage(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
         "registers": int(registers),
         "stack": int(stack),
         "unused_barriers": unused_barriers(kernel.asm["ttgir"]),

@@ -1,4 +1,4 @@
-"""The product of the softmax's weights and V in 8 bits. These functions serve plain Triton and Gluon alike.
+"""The product of the softmax's weights and V in 8 bits. These functions serve the portable kernel's builds.
 
 A row's weights are rounded against their largest in the *tile*, since against the row's largest a long flat tail would
 round to nothing. So each tile has its own integer product, which is scaled as it is added to a float32 sum.
@@ -26,23 +26,33 @@ _LARGEST_FACTOR = tl.constexpr(1 / 16)
 class Tables(NamedTuple):
     """Pointers to what turns one head's integer products back into numbers."""
 
-    steps: tl.tensor  # float32 [tiles, 2]: the scale of K's tile, and that of V's divided by `PEAK`
+    k_scales: tl.tensor  # float32 [tiles]
+    v_scales: tl.tensor  # the same, divided by `PEAK`
     offsets: tl.tensor  # int32 [tiles, 2 * dim]: each pair of channels stands twice, for the two rows in a thread
-    statistics: tl.tensor  # float32 [3, dim]: K's mean, V's mean and V's spread
+    k_mean: tl.tensor  # float32 [dim], as are the next two
+    v_mean: tl.tensor
+    v_spread: tl.tensor
 
 
 @triton.jit
-def tables_of(tables: tl.tuple, batch_head: tl.tensor, tiles: tl.tensor, DIM: tl.constexpr) -> Tables:
-    batch_head = batch_head.to(tl.int64)
-    first = batch_head * tiles
-    return Tables(tables[0] + first * 2, tables[1] + first * 2 * DIM, tables[2] + batch_head * 3 * DIM)
+def tables_of(arrays: tl.tuple, batch_head: tl.tensor, tiles: tl.tensor, DIM: tl.constexpr) -> Tables:
+    tile, channel = batch_head.to(tl.int64) * tiles, batch_head.to(tl.int64) * DIM
+    k_scales, v_scales, offsets, k_mean, v_mean, v_spread = arrays
+    return Tables(
+        k_scales + tile,
+        v_scales + tile,
+        offsets + tile * 2 * DIM,
+        k_mean + channel,
+        v_mean + channel,
+        v_spread + channel,
+    )
 
 
 @triton.jit
 def steps_of(tables: Tables, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The scales of a tile of K and of V. The column of -1 that a row without keys has gives ones."""
-    steps = tables.steps + 2 * column
-    return tl.load(steps, mask=column >= 0, other=1.0), tl.load(steps + 1, mask=column >= 0, other=1.0)
+    exists = column >= 0
+    return tl.load(tables.k_scales + column, exists, 1.0), tl.load(tables.v_scales + column, exists, 1.0)
 
 
 @triton.jit
@@ -83,5 +93,4 @@ def round_weights(p: tl.tensor) -> tl.tensor:
 @triton.jit
 def restore_values(acc: tl.tensor, row_sum: tl.tensor, channel: tl.tensor, tables: Tables) -> tl.tensor:
     """Undo the standardising of V on a weighted sum of it. `row_sum` is a column, and `channel` a row."""
-    statistics = tables.statistics + channel
-    return acc * tl.load(statistics + 2 * acc.shape[1]) + row_sum * tl.load(statistics + acc.shape[1])
+    return acc * tl.load(tables.v_spread + channel) + row_sum * tl.load(tables.v_mean + channel)

@@ -12,8 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radial_attn.kernels.common.launch import key_counts
-
-_MEAN_SAMPLES = 512
+from radial_attn.kernels.common.statistics import channel_statistics
 
 
 class Int8Keys(NamedTuple):
@@ -25,18 +24,18 @@ class Int8Keys(NamedTuple):
 
 
 @triton.jit
-def _to_int8(x: tl.tensor) -> tl.tensor:
+def to_int8(x: tl.tensor) -> tl.tensor:
     """Round values within +-127 to the nearest: adding 1.5 * 2^23 leaves the integer in the float's low bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
-def _int8_step(largest: tl.tensor) -> tl.tensor:
-    """The quantisation scale for data whose magnitudes reach `largest`. NaN and infinity propagate.
+def int8_step(largest: tl.tensor) -> tl.tensor:
+    """The quantisation scale for data whose magnitudes reach `largest`. It is NaN if they are not all finite.
 
     The epsilon keeps the product of two scales above 0. A zero would turn a masked score of `-inf` into NaN.
     """
-    return largest * (1.0 / 127.0) + 1e-15
+    return largest * (1.0 / 127.0) + 1e-15 + largest * 0.0
 
 
 @triton.jit
@@ -73,8 +72,35 @@ def quantize_queries(q: tl.tensor, channel: tl.tensor, k_mean: tl.tensor) -> tup
     wide = q.to(tl.float32)
     mean_product = tl.sum(wide * tl.load(k_mean + channel), 1)
     rotated = _rotate(wide, channel)
-    step = _int8_step(tl.max(tl.abs(rotated), 1))
-    return _to_int8(rotated * (1.0 / step)[:, None]), step, mean_product
+    step = int8_step(tl.max(tl.abs(rotated), 1))
+    return to_int8(rotated * (1.0 / step)[:, None]), step, mean_product
+
+
+@triton.jit
+def load_own_tokens(
+    x: tl.tensor,
+    strides: tl.tuple,
+    kv_lengths: tl.tensor,
+    mean: tl.tensor,
+    heads: tl.tensor,
+    tiles: tl.tensor,
+    dim: tl.tensor,
+    place: tl.tensor,
+    channel: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's tile of K or V less the mean, its `batch * heads + head`, and its index among all tiles.
+
+    `place` is a column of the tile's tokens, and `channel` a row. Tokens that belong to the tile before are zeros.
+    """
+    KEYS: tl.constexpr = place.shape[0]
+    program = tl.program_id(0).to(tl.int64)
+    head, tile, batch = program % heads, program // heads % tiles, program // heads // tiles
+    token = tl.minimum(tile * KEYS, tl.load(kv_lengths + batch) - KEYS) + place
+    own = (token >= tile * KEYS) & (channel < dim)
+    x += batch * strides[0] + token * strides[1] + head * strides[2] + channel.to(tl.int64) * strides[3]
+    batch_head = batch * heads + head
+    centred = tl.load(x, mask=own).to(tl.float32) - tl.load(mean + batch_head * channel.shape[1] + channel)
+    return tl.where(own, centred, 0.0), batch_head, batch_head * tiles + tile
 
 
 @triton.jit(do_not_specialize=["heads", "tiles"])
@@ -91,19 +117,12 @@ def _quantize(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    head, tile, batch = program % heads, program // heads % tiles, program // heads // tiles
-    token = tl.minimum(tile * KEYS, tl.load(kv_lengths + batch) - KEYS) + tl.arange(0, KEYS)[:, None]
-    channel = tl.arange(0, DIM)[None, :].to(tl.int64)
-    own = (token >= tile * KEYS) & (channel < dim)
-    x = tl.load(k + batch * strides[0] + token * strides[1] + head * strides[2] + channel * strides[3], mask=own)
-    batch_head = batch * heads + head
-    x = tl.where(own, x.to(tl.float32) - tl.load(mean + batch_head * DIM + channel), 0.0)
-    x = _rotate(x, tl.arange(0, DIM)[None, :])
-    step = _int8_step(tl.max(magnitude(x)))
-    tl.store(scales + batch_head * tiles + tile, step)
-    target = keys + (batch_head * tiles + tile) * (KEYS * DIM) + tl.arange(0, KEYS)[:, None] * DIM + channel
-    tl.store(target, _to_int8(x * (1.0 / step)))
+    place, channel = tl.arange(0, KEYS)[:, None], tl.arange(0, DIM)[None, :]
+    x, _, tile = load_own_tokens(k, strides, kv_lengths, mean, heads, tiles, dim, place, channel)
+    x = _rotate(x, channel)
+    step = int8_step(tl.max(magnitude(x)))
+    tl.store(scales + tile, step)
+    tl.store(keys + tile * (KEYS * DIM) + place * DIM + channel, to_int8(x * (1.0 / step)))
 
 
 def quantize_keys(
@@ -113,7 +132,7 @@ def quantize_keys(
     batch, tokens, heads, dim = k.shape
     lengths, tiles = key_counts(kv_lengths, k), triton.cdiv(tokens, tile)
     if mean is None:
-        mean = torch.nn.functional.pad(_sampled_mean(k, lengths), (0, padded_dim - dim)).contiguous()
+        mean = channel_statistics(k, lengths, padded_dim)[0]
     keys = k.new_empty((batch, heads, tiles * tile, padded_dim), dtype=torch.int8)
     scales = k.new_empty((batch, heads, tiles), dtype=torch.float32)
     _quantize[(batch * heads * tiles,)](
@@ -132,10 +151,3 @@ def quantize_keys(
         enable_fp_fusion=True,
     )
     return Int8Keys(keys.transpose(1, 2), scales, mean)
-
-
-def _sampled_mean(k: Tensor, lengths: Tensor) -> Tensor:
-    """The mean of evenly spread valid keys. Softmax ignores any shift of K, so a sample serves and saves a pass."""
-    token = torch.arange(_MEAN_SAMPLES, device=k.device) * lengths[:, None] // _MEAN_SAMPLES
-    sample = k[torch.arange(len(k), device=k.device)[:, None], token]
-    return sample.mean(1, dtype=torch.float32).nan_to_num_(0, 0, 0)

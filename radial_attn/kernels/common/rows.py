@@ -30,24 +30,29 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def is_skipped(order: tl.tensor) -> tl.tensor:
+def is_skipped(order: tl.tensor, program: tl.tensor) -> tl.tensor:
     """Whether this program has nothing to do. See `Reordering`."""
-    return tl.load(order + tl.program_id(0)) < 0
+    return tl.load(order + program) < 0
 
 
 @triton.jit
 def own_tile(
-    order: tl.tensor, rows: tl.tensor, head_rows: tl.tensor, heads: tl.tensor, REORDERS: tl.constexpr
+    order: tl.tensor,
+    program: tl.tensor,
+    rows: tl.tensor,
+    head_rows: tl.tensor,
+    heads: tl.tensor,
+    REORDERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Which queries a forward kernel's program owns: `batch * heads + head`, the batch item, the head and the tile."""
     if REORDERS:
-        entry = tl.load(order + tl.program_id(0))
+        entry = tl.load(order + program)
         batch_head, q_tile = entry // rows, entry % rows
         batch, head = batch_head * 0, batch_head
     else:
-        batch_head = tl.program_id(0) // rows
+        batch_head = program // rows
         batch, head = batch_head // heads, batch_head % heads
-        q_tile = tl.load(order + head * head_rows + tl.program_id(0) % rows)
+        q_tile = tl.load(order + head * head_rows + program % rows)
     return batch_head, batch, head, q_tile
 
 

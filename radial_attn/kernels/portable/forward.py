@@ -8,7 +8,8 @@ from torch import Tensor
 
 from radial_attn.kernels.common.int8_products import tables_of
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, pad_head_dim, suits_tma
-from radial_attn.kernels.common.quantize import quantize_queries, quantize_tiles
+from radial_attn.kernels.common.quantize import quantize_queries
+from radial_attn.kernels.common.quantize_values import quantize_keys_and_values
 from radial_attn.kernels.common.rows import (
     LN_2,
     LOG2_E,
@@ -138,9 +139,9 @@ def attention_kernel(
     reordering: tl.tuple = (),
 ) -> None:
     if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
-        if is_skipped(order):
+        if is_skipped(order, tl.program_id(0)):
             return
-    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
+    batch_head, batch, head, q_tile = own_tile(order, tl.program_id(0), rows, head_rows, heads, len(reordering) > 0)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
 
@@ -153,7 +154,7 @@ def attention_kernel(
     k, v = HeadSlice(k_source, batch, head // group), HeadSlice(v_source, batch, head // group)
     if len(int8_tables) > 0:
         tables = tables_of(int8_tables, batch_head // group, tl.cdiv(kv_tokens, KEYS), PADDED_DIM)
-        q, step, mean_product = quantize_queries(q, tl.arange(0, PADDED_DIM)[None, :], tables.statistics)
+        q, step, mean_product = quantize_queries(q, tl.arange(0, PADDED_DIM)[None, :], tables.k_mean)
         shift = mean_product * scale
         factor = factor * step + shift * 0.0  # a NaN in Q must reach the output
         acc, row_sum, row_max = int8_mainloop.mainloop(q, factor, k, v, tables, row, KEYS, TMA)
@@ -188,21 +189,21 @@ def attention(
     build: Build,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Tiles are powers of two from 32 up to 128 x 64, and the head size is at most 128. `arch` is like 89 for sm89.
+    """Tiles are powers of two from 32 up to 128, and the head size is at most 128. `arch` is like 89 for sm89.
 
     Under a `reordering`, the log-sum-exp stays in the permuted order.
     """
     if build.gluon:
         from radial_attn.kernels.sm80 import forward
 
-        return forward.attention(q, k, v, tiles, kv_lengths, scale, int8, build.turn, reordering)
+        return forward.attention(q, k, v, tiles, kv_lengths, scale, int8, build, reordering)
     batch, _, heads, dim = q.shape
     padded_dim = pad_head_dim(dim)
     if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
         # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
         q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
-    keys, values, tables = quantize_tiles(k, v, kv_lengths, tiles.width, padded_dim) if int8 else (k, v, ())
+    keys, values, tables = quantize_keys_and_values(k, v, kv_lengths, tiles.width, padded_dim) if int8 else (k, v, ())
     use_tma = can_use_tma(arch, q, keys, values)
     step = tiles.width if int8 else min(build.keys, tiles.width)
 
@@ -226,6 +227,5 @@ def attention(
         enable_fp_fusion=True,
         num_warps=build.warps if tiles.height == 128 else 4,
         num_stages=build.stages,
-        maxnreg=int(__import__('os').environ.get('REG',255)),
     )
     return out, lse

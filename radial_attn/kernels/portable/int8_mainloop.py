@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from radial_attn.kernels.common.int8_products import BIAS, Tables, offset_place, restore_values, round_weights, steps_of, tile_weights
+from radial_attn.kernels.common.int8_products import (
+    BIAS,
+    Tables,
+    offset_place,
+    restore_values,
+    round_weights,
+    steps_of,
+    tile_weights,
+)
 from radial_attn.kernels.common.rows import Row
 from radial_attn.kernels.portable.tiles import HeadSlice, load_tile
 

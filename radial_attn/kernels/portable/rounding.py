@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radial_attn.kernels.common.quantize import _int8_step, _to_int8, magnitude
+from radial_attn.kernels.common.quantize import int8_step, magnitude, to_int8
 
 _FEWEST_RUNS = 32  # of 256 values, in a program
 _INT8_WARPS, _FP8_WARPS = 4, 8
@@ -60,13 +60,13 @@ def _round_to_int8(
         total = a + b + c + d
         a, b, c, d = total - 2.0 * d, total - 2.0 * c, total - 2.0 * b, total - 2.0 * a
     largest = tl.max(magnitude(_larger(_larger(a, b), _larger(c, d))), 1)
-    step = _int8_step(tl.max(largest.reshape(ROWS, RUNS), 1))
+    step = int8_step(tl.max(largest.reshape(ROWS, RUNS), 1))
     tl.store(scales + first + tl.arange(0, ROWS), step * GROUP**-0.5, first + tl.arange(0, ROWS) < rows)
     factor = (1.0 / step)[:, None].broadcast_to(ROWS, RUNS).reshape(ROWS * RUNS)[:, None]
-    tl.store(values + start + at, _to_int8(a * factor), column < left)
-    tl.store(values + start + at + 64, _to_int8(b * factor), column + 64 < left)
-    tl.store(values + start + at + 128, _to_int8(c * factor), column + 128 < left)
-    tl.store(values + start + at + 192, _to_int8(d * factor), column + 192 < left)
+    tl.store(values + start + at, to_int8(a * factor), column < left)
+    tl.store(values + start + at + 64, to_int8(b * factor), column + 64 < left)
+    tl.store(values + start + at + 128, to_int8(c * factor), column + 128 < left)
+    tl.store(values + start + at + 192, to_int8(d * factor), column + 192 < left)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Block-sparse attention in Gluon, with four warps and Q in shared memory. A program owns one tile of queries."""
+"""Block-sparse attention in Gluon, with Q in shared memory. A program owns one tile of queries, or half of one."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,13 @@ from triton.experimental.gluon import language as gl
 from radial_attn.kernels.common.gluon import Shared, head_rows_of, overflowed
 from radial_attn.kernels.common.int8_products import Tables, tables_of
 from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, tma_geometry
-from radial_attn.kernels.common.quantize import quantize_queries, quantize_tiles
+from radial_attn.kernels.common.quantize import quantize_queries
+from radial_attn.kernels.common.quantize_values import quantize_keys_and_values
 from radial_attn.kernels.common.rows import LN_2, LOG2_E, Row, is_skipped, own_tile, read_row, valid_keys
+from radial_attn.kernels.configs import Build
 from radial_attn.kernels.sm80 import int8_mainloop
-from radial_attn.kernels.sm80.mainloop import ROWS, W, Stream, copy_layout, mainloop, new_tile
+from radial_attn.kernels.sm80.mainloop import WARPS, Stream, mainloop
+from radial_attn.kernels.sm80.tiles import copy_layout, new_tile, product_layout
 
 
 @gluon.jit
@@ -31,9 +34,7 @@ def _one_pass(
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     k, k_stride, v, v_stride = kv
-    if int8_mainloop.MODE == 'S':
-        return int8_mainloop.single(q, factor, k, v, tables, row, KEYS, FROZEN)
-    elif len(tables) > 0:
+    if len(tables) > 0:
         return int8_mainloop.mainloop(q, factor, k, v, tables, row, KEYS, FROZEN)
     else:
         keys, values = new_tile(q.dtype, TURN, q.shape[1]), new_tile(q.dtype, TURN, q.shape[1])
@@ -70,26 +71,32 @@ def attention_kernel(
     q_tokens: gl.tensor,
     kv_tokens: gl.tensor,
     QUERIES: gl.constexpr,
+    PARTS: gl.constexpr,
     KEYS: gl.constexpr,
     TURN: gl.constexpr,
     DIM: gl.constexpr,
     reordering: gl.tuple = (),
 ) -> None:
+    """`PARTS` programs, of `QUERIES` each, share a tile."""
+    program = gl.program_id(0) // PARTS
     if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
-        if is_skipped(order):
+        if is_skipped(order, program):
             return
-    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
+    batch_head, batch, head, q_tile = own_tile(order, program, rows, head_rows, heads, len(reordering) > 0)
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)
     row = read_row(indptr, indices, head * head_rows + q_tile, length, KEYS)
+    q_tile = q_tile * PARTS + gl.program_id(0) % PARTS
 
-    WIDE: gl.constexpr = copy_layout(DIM, 16)
+    WIDE: gl.constexpr = copy_layout(DIM, 16, gl.num_warps())
+    ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(gl.num_warps()))
     token = _tokens(reordering, head, q_tile, QUERIES, WIDE)
     channel = gl.arange(0, DIM, gl.SliceLayout(0, WIDE))[None, :]
     q = gl.load(_head_of(q_source, batch, head) + token.to(gl.int64) * q_source[3] + channel, token < q_tokens, 0.0)
     factor, shift = gl.full([QUERIES], LOG2_E, gl.float32, ROWS) * scale, 0.0
-    tables = tables_of(int8_tables, batch_head // group, gl.cdiv(kv_tokens, KEYS), DIM) if len(int8_tables) > 0 else ()
-    if len(tables) > 0:
-        q, step, mean_product = quantize_queries(q, channel, tables.statistics)
+    tables: gl.tuple = ()
+    if len(int8_tables) > 0:
+        tables = tables_of(int8_tables, batch_head // group, gl.cdiv(kv_tokens, KEYS), DIM)
+        q, step, mean_product = quantize_queries(q, channel, tables.k_mean)
         shift = gl.convert_layout(mean_product, ROWS) * scale
         factor = factor * gl.convert_layout(step, ROWS) + shift * 0.0  # a NaN in Q must reach the output
         # The loop has no registers to spare, so the shifts wait in shared memory.
@@ -98,7 +105,7 @@ def attention_kernel(
     queries.store(q)
 
     kv = _head_of(k_source, batch, head // group), k_source[3], _head_of(v_source, batch, head // group), v_source[3]
-    FROZEN: gl.constexpr = out.dtype.element_ty != gl.float16  # float16 weights lack the range
+    FROZEN: gl.constexpr = q.dtype != gl.float16  # float16 weights lack the range
     acc, row_sum, row_max = _one_pass(queries, factor, kv, tables, row, KEYS, TURN, FROZEN)
     if FROZEN:  # noqa: SIM102 (decided at compile time)
         if overflowed(acc, row_sum) != 0:
@@ -129,31 +136,34 @@ def attention(
     kv_lengths: Tensor | None,
     scale: float,
     int8: bool,
-    turn: int,
+    build: Build,
     reordering: Reordering | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Tiles have 64 or 128 queries and at least 64 keys, and the head size is 64 or 128.
 
-    In 16 bits an iteration takes `turn` keys, at most half a tile. In 8 bits it takes a tile.
+    In 16 bits four warps share a tile's queries, and an iteration takes `build.turn` keys, at most half a tile.
+    In 8 bits each of the build's warps has 16 queries, and an iteration takes a whole tile.
     """
     batch, _, heads, dim = q.shape
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
-    keys, values, tables = quantize_tiles(k, v, kv_lengths, tiles.width, dim) if int8 else (k, v, ())
-    attention_kernel[(batch * heads * tiles.rows,)](
-        *(_source(tensor, turn) for tensor in (q, keys, values)),
+    keys, values, tables = quantize_keys_and_values(k, v, kv_lengths, tiles.width, dim) if int8 else (k, v, ())
+    queries = min(16 * build.warps, tiles.height) if int8 else tiles.height
+    parts = tiles.height // queries
+    attention_kernel[(batch * heads * tiles.rows * parts,)](
+        *(_source(tensor, build.turn) for tensor in (q, keys, values)),
         out,
         lse,
         tables,
         scale,
         **tiles.arguments(q, k, kv_lengths),
-        QUERIES=tiles.height,
+        QUERIES=queries,
+        PARTS=parts,
         KEYS=tiles.width,
-        TURN=turn,
+        TURN=build.turn,
         DIM=dim,
         reordering=() if reordering is None else reordering.argument(q),
         enable_fp_fusion=True,
-        num_warps=W,
-        maxnreg=int(__import__('os').environ.get('REG',255)),
+        num_warps=queries // 16 if int8 else WARPS.value,
     )
     return out, lse
 

@@ -1,4 +1,8 @@
-"""One pass over a row of keys, with both products in 8 bits. The next tile is copied while this one is multiplied."""
+"""One pass over a row of keys, with both products in 8 bits (see `common/int8_products.py`).
+
+A warp has 16 queries, and an iteration takes a whole tile of keys. V is copied during the score product, and the next K
+during the other.
+"""
 
 from typing import NamedTuple
 
@@ -6,85 +10,101 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from radial_attn.kernels.common.gluon import Shared, async_load, sync_threads
-from radial_attn.kernels.common.int8_products import BIAS_BITS, Tables, round_weights, steps_of, tile_weights
-from radial_attn.kernels.common.int8_sums import SETTLE_EVERY, Sums, add_product, add_weights, new_sums, offsets_layout, product_start, settle, totals
-from radial_attn.kernels.common.rows import Row
-from radial_attn.kernels.sm80.mainloop import PRODUCT, WARPS, copy_layout, swizzled
+from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads
+from radial_attn.kernels.common.int8_products import (
+    BIAS,
+    BIAS_BITS,
+    Tables,
+    restore_values,
+    round_weights,
+    steps_of,
+    tile_weights,
+)
+from radial_attn.kernels.common.rows import Row, thread_sums
+from radial_attn.kernels.sm80.tiles import copy_layout, new_tile, product_layout
 
-import os
-QREG = gl.constexpr('QREG' in os.environ)
-MODE = gl.constexpr(os.environ.get('MODE',''))
-EARLY = gl.constexpr('EARLY' in os.environ)
-OFF = gl.constexpr(os.environ.get("OFF", "dup"))
-_LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(index, PRODUCT.value, 4)) for index in range(2))
-
-
-class _Stream(NamedTuple):
-    """One head's contiguous tiles, and two buffers for them."""
-
-    buffers: Shared
-    base: gl.tensor
+# Each product brings `BIAS` into the sum. Taking it out once in so many tiles costs little time and little precision.
+_SETTLE_EVERY = gl.constexpr(16)
 
 
-@gluon.jit
-def _stream(base: gl.tensor, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> _Stream:
-    return _Stream(gl.allocate_shared_memory(gl.int8, [2, ROWS, COLUMNS], swizzled(COLUMNS, 8)), base)
+class _Buffers(NamedTuple):
+    k: Shared
+    v: Shared
+    offsets: Shared
 
 
-@gluon.jit
-def _copy(stream: _Stream, stage: gl.tensor, column: gl.tensor) -> None:
-    ROWS: gl.constexpr = stream.buffers.shape[1]
-    COLUMNS: gl.constexpr = stream.buffers.shape[2]
-    LAYOUT: gl.constexpr = copy_layout(COLUMNS, 8)
-    within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None] * COLUMNS
-    within += gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-    async_load(stream.buffers.index(stage), stream.base + column.to(gl.int64) * (ROWS * COLUMNS) + within, None, ".cg")
+class _Sums(NamedTuple):
+    acc: gl.tensor  # the weighted sum of V, plus `BIAS * owed`
+    owed: gl.tensor
+    row_sum: gl.tensor  # four partial sums of each row's weights
+    row_max: gl.tensor  # the base-2 score that has a weight of 1
 
 
 @gluon.jit
-def _fetch(streams: gl.tuple, stage: gl.tensor, column: gl.tensor) -> None:
-    k, v, offsets, steps = streams
-    _copy(k, stage, column)
-    _copy(v, stage, column)
-    COUNT: gl.constexpr = offsets.buffers.shape[1]
-    place = gl.arange(0, COUNT, gl.BlockedLayout([max(1,COUNT // (32*WARPS))], [32], [WARPS], [0]))
-    async_load(offsets.buffers.index(stage), offsets.base + column * COUNT + place)
-    async_load(steps.buffers.index(stage), steps.base + column * 2 + gl.arange(0, 2, gl.BlockedLayout([1], [32], [WARPS], [0])))
+def _swap(buffer: Shared, tiles: gl.tensor, column: gl.tensor) -> None:
+    """Wait for the copy in flight, and start the next one into the buffer that every warp has just finished with."""
+    async_copy.wait_group(0)
+    sync_threads()
+    LAYOUT: gl.constexpr = copy_layout(buffer.shape[1], 8, gl.num_warps())
+    within = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, LAYOUT))[:, None] * buffer.shape[1]
+    within += gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    async_load(buffer, tiles + column.to(gl.int64) * buffer.numel + within, None, ".cg")
+
+
+@gluon.jit
+def _fetch_keys(buffers: _Buffers, k: gl.tensor, column: gl.tensor) -> None:
+    _swap(buffers.k, k, column)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _products(q: Shared, streams: gl.tuple, stage: gl.tensor, upcoming: gl.tensor, START: gl.constexpr) -> gl.tensor:
-    """Wait for this stage, start to fill the one that every warp has finished with, and multiply Q and K."""
-    async_copy.wait_group(0)
-    sync_threads()
-    _fetch(streams, 1 - stage, upcoming)
-    keys = streams[0].buffers.index(stage).permute((1, 0))
-    return mma_v2(q if QREG else q.load(_LEFT), keys.load(_RIGHT), gl.full([q.shape[0], keys.shape[1]], START, gl.int32, PRODUCT))
+def _fetch_values(buffers: _Buffers, v: gl.tensor, tables: Tables, column: gl.tensor) -> None:
+    _swap(buffers.v, v, column)
+    COUNT: gl.constexpr = buffers.offsets.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([max(1, COUNT // (32 * gl.num_warps()))], [32], [gl.num_warps()], [0])
+    async_load(buffers.offsets, tables.offsets + column * COUNT + gl.arange(0, COUNT, LAYOUT))
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _products(q: gl.tensor, k: Shared, START: gl.constexpr) -> gl.tensor:
+    PRODUCT: gl.constexpr = product_layout(gl.num_warps())
+    keys = k.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, 4))
+    return mma_v2(q, keys, gl.full([q.shape[0], k.shape[0]], START, gl.int32, PRODUCT))
+
+
+@gluon.jit
+def _product_start(offsets: Shared, ROWS: gl.constexpr) -> gl.tensor:
+    """The offsets in every row of a product. A thread loads 16 bytes at a time, and moves none of them."""
+    DIM: gl.constexpr = offsets.shape[0] // 2
+    start = offsets.load(gl.SliceLayout(0, gl.BlockedLayout([1, 4], [8, 4], [gl.num_warps(), 1], [1, 0])))
+    start = start[None, :].broadcast_to(ROWS // 2, 2 * DIM).reshape(ROWS // 16, 8, DIM // 2, 2, 2)
+    start = start.permute(0, 3, 1, 2, 4).reshape(ROWS, DIM)
+    return gl.convert_layout(start, product_layout(gl.num_warps()), assert_trivial=True)
 
 
 @gluon.jit
 def _accumulate(
-    sums: Sums,
-    p: gl.tensor,
-    level: gl.tensor,
-    v_step: gl.tensor,
-    streams: gl.tuple,
-    stage: gl.tensor,
-    FROZEN: gl.constexpr,
-) -> Sums:
-    sums, weight = add_weights(sums, p, level, FROZEN)
-    operand = gl.convert_layout(round_weights(p), _LEFT, assert_trivial=True)
-    if OFF == "dup":
-        offsets = streams[2].buffers.index(stage).load(gl.SliceLayout(0, offsets_layout(WARPS)))
-        offsets = product_start(offsets[None, :], p.shape[0], PRODUCT)
-    elif OFF == "none":
-        offsets = gl.full(sums.acc.shape, BIAS_BITS, gl.int32, PRODUCT)
-    else:
-        offsets = streams[2].buffers.index(stage).slice(0, sums.acc.shape[1]).load(gl.SliceLayout(0, PRODUCT))[None, :].broadcast_to(sums.acc.shape)
-    values = streams[1].buffers.index(stage).permute((1, 0)).load(_RIGHT)
-    return add_product(sums, mma_v2(operand, values, offsets), weight * v_step)
+    sums: _Sums, p: gl.tensor, level: gl.tensor, v_step: gl.tensor, buffers: _Buffers, FROZEN: gl.constexpr
+) -> _Sums:
+    """Add a tile whose weights are `p * exp2(level)`."""
+    acc, owed, row_sum, row_max = sums
+    if not FROZEN:
+        new_max = gl.maximum(row_max, level)
+        rescale, row_max = gl.exp2(row_max - new_max), new_max
+        acc, owed, row_sum = acc * rescale[:, None], owed * rescale, row_sum * per_row(rescale, row_sum)
+    weight = gl.exp2(level - row_max)
+    row_sum += thread_sums(p) * per_row(weight, row_sum)
+    operand = gl.convert_layout(round_weights(p), gl.DotOperandLayout(0, acc.type.layout, 4), assert_trivial=True)
+    start = _product_start(buffers.offsets, p.shape[0])
+    biased = mma_v2(operand, buffers.v.permute((1, 0)).load(gl.DotOperandLayout(1, acc.type.layout, 4)), start)
+    scale = weight * v_step
+    return _Sums(acc + biased.to(gl.float32, bitcast=True) * scale[:, None], owed + scale, row_sum, row_max)
+
+
+@gluon.jit
+def _settle(sums: _Sums) -> _Sums:
+    return _Sums(sums.acc - (sums.owed * BIAS)[:, None], gl.zeros_like(sums.owed), sums.row_sum, sums.row_max)
 
 
 @gluon.jit
@@ -94,7 +114,7 @@ def _column(row: Row, j: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def mainloop(
-    q: Shared,
+    queries: Shared,
     q_factor: gl.tensor,
     k: gl.tensor,
     v: gl.tensor,
@@ -104,102 +124,38 @@ def mainloop(
     FROZEN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """One pass over the row: the weighted sum of V, the sum of the weights, and the maximum that was subtracted."""
-    DIM: gl.constexpr = q.shape[1]
-    if QREG:
-        q = q.load(_LEFT)
-    offsets = gl.allocate_shared_memory(gl.int32, [2, 2 * DIM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    steps = gl.allocate_shared_memory(gl.float32, [2, 2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    streams = _stream(k, KEYS, DIM), _stream(v, DIM, KEYS), _Stream(offsets, tables.offsets), _Stream(steps, tables.steps)
-    _fetch(streams, 1, gl.maximum(row.edge, 0))
+    DIM: gl.constexpr = queries.shape[1]
+    PRODUCT: gl.constexpr = product_layout(gl.num_warps())
+    q = queries.load(gl.DotOperandLayout(0, PRODUCT, 4))
+    offsets = gl.allocate_shared_memory(gl.int32, [2 * DIM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    buffers = _Buffers(new_tile(gl.int8, KEYS, DIM), new_tile(gl.int8, DIM, KEYS), offsets)
+
+    _fetch_keys(buffers, k, gl.maximum(row.edge, 0))
     column, upcoming = _column(row, 0), _column(row, 1)
     k_step, v_step = steps_of(tables, row.edge)
-    is_own = gl.arange(0, KEYS, gl.SliceLayout(0, PRODUCT))[None, :] >= row.edge_skip
-    qk = gl.where(is_own, _products(q, streams, 1, column, 0).to(gl.float32), float("-inf"))
-    p, level = tile_weights(qk, q_factor * k_step)
-    sums = _accumulate(new_sums(p, level, DIM, PRODUCT), p, level, v_step, streams, 1, True)
-
-    for first in range(0, row.count, SETTLE_EVERY):
-        for j in range(first, gl.minimum(first + SETTLE_EVERY, row.count)):
-            biased = _products(q, streams, j & 1, upcoming, BIAS_BITS)
-            upcoming = _column(row, j + 2)
-            k_step, v_step = gl.split(steps.index(j & 1).load(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [32, 1], [WARPS, 1], [1, 0]))))
-            p, level = tile_weights(biased, q_factor * k_step, True)
-            sums = _accumulate(sums, p, level, v_step, streams, j & 1, FROZEN)
-        sums = settle(sums)
-    async_copy.wait_group(0)  # the last iteration fetched a spare tile
-    sync_threads()
-    return totals(sums, tables)
-
-
-@gluon.jit
-def _one(tile, source):
-    ROWS: gl.constexpr = tile.shape[0]
-    COLUMNS: gl.constexpr = tile.shape[1]
-    LAYOUT: gl.constexpr = copy_layout(COLUMNS, 8)
-    within = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None] * COLUMNS
-    within += gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
-    async_load(tile, source + within, None, ".cg")
-
-
-@gluon.jit
-def _swap_v(vt, ot, v, tables, column):
-    async_copy.wait_group(0)
-    sync_threads()
-    _one(vt, v + column.to(gl.int64) * vt.numel)
-    COUNT: gl.constexpr = ot.shape[0]
-    place = gl.arange(0, COUNT, gl.BlockedLayout([max(1, COUNT // (32 * WARPS))], [32], [WARPS], [0]))
-    async_load(ot, tables.offsets + column * COUNT + place)
-    async_copy.commit_group()
-
-
-@gluon.jit
-def _swap_k(kt, k, column):
-    async_copy.wait_group(0)
-    sync_threads()
-    _one(kt, k + column.to(gl.int64) * kt.numel)
-    async_copy.commit_group()
-
-
-@gluon.jit
-def _pv(sums, p, level, v_step, vt, ot, FROZEN: gl.constexpr):
-    sums, weight = add_weights(sums, p, level, FROZEN)
-    operand = gl.convert_layout(round_weights(p), _LEFT, assert_trivial=True)
-    offsets = product_start(ot.load(gl.SliceLayout(0, offsets_layout(WARPS)))[None, :], p.shape[0], PRODUCT)
-    return add_product(sums, mma_v2(operand, vt.permute((1, 0)).load(_RIGHT), offsets), weight * v_step)
-
-
-@gluon.jit
-def single(q, q_factor, k, v, tables, row, KEYS: gl.constexpr, FROZEN: gl.constexpr):
-    DIM: gl.constexpr = q.shape[1]
-    q = q.load(_LEFT)
-    ot = gl.allocate_shared_memory(gl.int32, [2 * DIM], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    kt = gl.allocate_shared_memory(gl.int8, [KEYS, DIM], swizzled(DIM, 8))
-    vt = gl.allocate_shared_memory(gl.int8, [DIM, KEYS], swizzled(KEYS, 8))
-    edge = gl.maximum(row.edge, 0)
-    _swap_k(kt, k, edge)
-    column, upcoming = _column(row, 0), _column(row, 1)
-    k_step, v_step = steps_of(tables, row.edge)
-    _swap_v(vt, ot, v, tables, edge)
+    _fetch_values(buffers, v, tables, gl.maximum(row.edge, 0))
     next_steps = steps_of(tables, column)
     is_own = gl.arange(0, KEYS, gl.SliceLayout(0, PRODUCT))[None, :] >= row.edge_skip
-    qk = mma_v2(q, kt.permute((1, 0)).load(_RIGHT), gl.full([q.shape[0], KEYS], 0, gl.int32, PRODUCT))
-    p, level = tile_weights(gl.where(is_own, qk.to(gl.float32), float("-inf")), q_factor * k_step)
-    _swap_k(kt, k, column)
-    sums = _pv(new_sums(p, level, DIM, PRODUCT), p, level, v_step, vt, ot, True)
-    for first in range(0, row.count, SETTLE_EVERY):
-        for j in range(first, gl.minimum(first + SETTLE_EVERY, row.count)):
-            _swap_v(vt, ot, v, tables, column)
-            k_step, v_step = next_steps
+    qk = gl.where(is_own, _products(q, buffers.k, 0).to(gl.float32), float("-inf"))
+    p, level = tile_weights(qk, q_factor * k_step)
+    _fetch_keys(buffers, k, column)
+    acc = gl.full(queries.shape, 0, gl.float32, PRODUCT)
+    sums = _Sums(acc, gl.zeros_like(level), gl.zeros_like(thread_sums(p)), gl.maximum(level, -1e38))
+    sums = _accumulate(sums, p, level, v_step, buffers, True)
+
+    for first in range(0, row.count, _SETTLE_EVERY):  # with a condition in one loop, every iteration would pay
+        for j in range(first, gl.minimum(first + _SETTLE_EVERY, row.count)):
+            _fetch_values(buffers, v, tables, column)
+            k_step, v_step = next_steps  # scales are loaded one iteration ahead and columns two, to hide their latency
             next_steps, later = steps_of(tables, upcoming), _column(row, j + 2)
-            biased = mma_v2(q, kt.permute((1, 0)).load(_RIGHT), gl.full([q.shape[0], KEYS], BIAS_BITS, gl.int32, PRODUCT))
-            if EARLY:
-                _swap_k(kt, k, upcoming)
-            p, level = tile_weights(biased, q_factor * k_step, True)
-            if not EARLY:
-                _swap_k(kt, k, upcoming)
-            sums = _pv(sums, p, level, v_step, vt, ot, FROZEN)
+            p, level = tile_weights(_products(q, buffers.k, BIAS_BITS), q_factor * k_step, True)
+            _fetch_keys(buffers, k, upcoming)
+            sums = _accumulate(sums, p, level, v_step, buffers, FROZEN)
             column, upcoming = upcoming, later
-        sums = settle(sums)
-    async_copy.wait_group(0)
+        sums = _settle(sums)
+    async_copy.wait_group(0)  # the last iteration fetched a spare tile
     sync_threads()
-    return totals(sums, tables)
+    acc, _, row_sum, row_max = _settle(sums)
+    row_sum = gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout)
+    channel = gl.arange(0, DIM, gl.SliceLayout(0, PRODUCT))[None, :]
+    return restore_values(acc, row_sum[:, None], channel, tables), row_sum, row_max

@@ -8,13 +8,10 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from radial_attn.kernels.common.gluon import Shared, async_load, per_row, sync_threads
 from radial_attn.kernels.common.rows import Row, thread_sums
+from radial_attn.kernels.sm80.tiles import copy_layout, product_layout
 
-import os
-
-W = int(os.environ.get("WARPS", 4))
-WARPS = gl.constexpr(W)
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [W, 1], [16, 8]))
-ROWS = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
+WARPS = gl.constexpr(4)
+PRODUCT = gl.constexpr(product_layout(WARPS.value))
 
 
 class Stream(NamedTuple):
@@ -25,28 +22,10 @@ class Stream(NamedTuple):
     stride: gl.tensor  # between tokens; the channel stride is 1
 
 
-@gluon.constexpr_function
-def copy_layout(dim: int, bits: int) -> gl.BlockedLayout:
-    """A thread takes 16 bytes, and a warp up to 128 of each row."""
-    across = min(8, dim * bits // 128)
-    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [W, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def swizzled(dim: int, bits: int) -> gl.SwizzledSharedLayout:
-    across = min(8, dim * bits // 128)
-    return gl.SwizzledSharedLayout(128 // bits, 8 // across, across, [1, 0])
-
-
-@gluon.jit
-def new_tile(dtype: gl.constexpr, TOKENS: gl.constexpr, DIM: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(dtype, [TOKENS, DIM], swizzled(DIM, dtype.primitive_bitwidth))
-
-
 @gluon.jit
 def _fetch(stream: Stream, at: gl.tensor, EDGE: gl.constexpr) -> None:
     """Start to copy the tokens from `at` on. At the edge, those before the first come as zeros."""
-    LAYOUT: gl.constexpr = copy_layout(stream.tile.shape[1], stream.tile.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = copy_layout(stream.tile.shape[1], stream.tile.dtype.primitive_bitwidth, WARPS)
     token = gl.arange(0, stream.tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     channel = gl.arange(0, stream.tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     sources = stream.base + at.to(gl.int64) * stream.stride + (token * stream.stride + channel)
@@ -101,7 +80,7 @@ def mainloop(
     state = (
         gl.full(q.shape, 0, gl.float32, PRODUCT),
         thread_sums(gl.full([q.shape[0], TURN], 0, gl.float32, PRODUCT)),
-        gl.full([q.shape[0]], -1e38, gl.float32, ROWS),  # finite, since a whole iteration may be masked
+        gl.full([q.shape[0]], -1e38, gl.float32, gl.SliceLayout(1, PRODUCT)),  # finite: an iteration may be all masked
     )
     for first in range(0, KEYS, TURN):
         _swap(v, row.edge_at + first, True)
@@ -121,4 +100,4 @@ def mainloop(
     async_copy.wait_group(0)  # the last iteration fetched its own keys again
     sync_threads()
     acc, row_sum, row_max = state
-    return acc, gl.convert_layout(gl.sum(row_sum, 1), ROWS), row_max
+    return acc, gl.convert_layout(gl.sum(row_sum, 1), row_max.type.layout), row_max

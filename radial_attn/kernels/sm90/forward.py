@@ -207,9 +207,9 @@ def attention_kernel(
 ) -> None:
     KEYS: gl.constexpr = k.block_shape[2]
     if len(reordering) > 0:  # noqa: SIM102 (decided at compile time)
-        if is_skipped(order):
+        if is_skipped(order, gl.program_id(0)):
             return
-    batch_head, batch, head, q_tile = own_tile(order, rows, head_rows, heads, len(reordering) > 0)
+    batch_head, batch, head, q_tile = own_tile(order, gl.program_id(0), rows, head_rows, heads, len(reordering) > 0)
     if len(reordering) > 0:
         q, out = v, v  # for their dtype alone
     length = valid_keys(kv_lengths, has_lengths, batch, kv_tokens)

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import radial_attn.kernels
+from radial_attn.backends import BACKENDS
+from radial_attn.masks.adaptive.compiling import attend_first_item
+from radial_attn.masks.adaptive.rule import AdaptiveRule
 
 pytest.importorskip("triton", "3.6")
 
@@ -45,6 +48,8 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
     for kernels in ("hopper:90", "portable:86", "gluon:86"):
         for part in PARTS:
             build(f"{kernels}:bfloat16:64:128:{part}", lambda arch, launch, skipped: launch())
+    x = torch.zeros(1, 512, 2, 64)
+    attend_first_item(x, x, x, None, AdaptiveRule(1.0, tolerance=0.03), 1.0, BACKENDS["int8"])  # which mends its heads
     assert asked == {(place, True) for place in launches_in_the_source()}
 
 
@@ -81,8 +86,8 @@ def test_a_rehearsal_indexes_with_nothing_that_a_kernel_writes(launches, kernels
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs the kernels to take tensors on a CPU")
-@pytest.mark.parametrize("tolerance", [None, 0.03])
-def test_the_first_call_rehearses_every_launch_that_it_makes(launches, monkeypatch, tolerance):
+@pytest.mark.parametrize(("backend", "tolerance"), [("triton", None), ("triton", 0.03), ("int8", 0.03)])
+def test_the_first_call_rehearses_every_launch_that_it_makes(launches, monkeypatch, backend, tolerance):
     rehearsed = set()
 
     def rehearse(kind, device, call):
@@ -93,6 +98,6 @@ def test_the_first_call_rehearses_every_launch_that_it_makes(launches, monkeypat
     monkeypatch.setattr("radial_attn.masks.adaptive.compiling.rehearse_once", rehearse)
     q, grid = torch.zeros(1, 4096 + 77, 4, 32), radial_attn.TokenGrid(8, 512, text_tokens=77)
     radial_attn.adaptive_attention(
-        q, q, q, None, 0, 0, torch.tensor([4100]), 1, "triton", tolerance=tolerance, grid=grid
+        q, q, q, None, 0, 0, torch.tensor([4100]), 1, backend, tolerance=tolerance, grid=grid
     )
     assert len(launches) > 10 and launches <= rehearsed

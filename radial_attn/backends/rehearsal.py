@@ -26,8 +26,9 @@ def rehearse_once(kind: Hashable, device: torch.device, call: Callable[[], objec
     """Rehearse the first call of this kind on a GPU. Errors are left for the real call to raise."""
     if (kind, device) not in _rehearsed and can_time_on(device):
         _rehearsed.add((kind, device))
-        with suppress(Exception):
-            rehearse(call)
+        if not is_rehearsing():  # or else the call that follows is itself rehearsed
+            with suppress(Exception):
+                rehearse(call)
 
 
 def rehearse(call: Callable[[], object]) -> list[Any]:

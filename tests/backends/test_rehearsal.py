@@ -1,12 +1,13 @@
 """A rehearsal compiles a call's kernels side by side, and launches none. This runs Triton's compiler with no GPU."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from radial_attn.backends import rehearsal
+from radial_attn.backends import BACKENDS, Problem, rehearsal, tiled
 
 triton = pytest.importorskip("triton", "3.6")
 import triton.language as tl  # noqa: E402
@@ -88,3 +89,13 @@ def test_each_kind_of_call_is_rehearsed_once_and_its_errors_are_left_to_the_real
     for kind in ("kind", "kind", "another"):
         rehearsal.rehearse_once(kind, device, lambda kind=kind: calls.append(kind) or 1 / 0)
     assert calls == ["kind", "another"]
+
+
+def test_a_rehearsed_trial_counts_for_nothing_and_an_inner_rehearsal_joins_the_outer(monkeypatch):
+    calls, backend, problem = [], BACKENDS["triton"], Problem(torch.device("cuda"), torch.float16, 64)
+    monkeypatch.setattr(tiled, "why_trial_fails", functools.cache(lambda *_: calls.append("trial")))
+    monkeypatch.setattr(rehearsal, "can_time_on", lambda device: True)
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    rehearsal.rehearse(lambda: (backend.why_broken(problem), rehearsal.rehearse_once("kind", "cpu", calls.clear)))
+    assert not backend.why_broken(problem) and not backend.why_broken(problem)
+    assert calls == ["trial", "trial"]

@@ -15,6 +15,7 @@ from radial_attn.adapters.linears.formats import Packed, why_no_library
 from radial_attn.adapters.linears.fusing import fuse_blocks
 from radial_attn.adapters.linears.layer import QuantizedLinear
 from radial_attn.adapters.linears.products import has_product, why_not_fast, why_trial_fails
+from radial_attn.adapters.upload import upload_weights
 from radial_attn.backends.machine import default_device
 from radial_attn.errors import InputError
 
@@ -26,7 +27,9 @@ _LEFT_ALONE = ("norm", "mod", "adaln", "lora_", "proj_l")
 _CALL_FIRST = ("fuse_lora", "fuse_qkv_projections", "save_pretrained")
 
 
-def quantize_linears(model: Any, format: str = "int8", *, device: torch.device | str | None = None) -> None:
+def quantize_linears(
+    model: Any, format: str = "int8", *, device: torch.device | str | None = None, move: bool = False
+) -> None:
     """Run the linear layers of a transformer's blocks in 8 bits, in place. It changes the video, and cannot be undone.
 
     Weights and activations each get a scale for each row. LoRAs are not quantised, and may be loaded before
@@ -38,6 +41,7 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
         format: `"int8"`, which is rotated and needs sm80, or `"fp8"`, which needs sm89 and bfloat16 weights.
         device: The GPU that the model will run on. By default it is the model's, or else the current one. Each layer
             goes there to be quantised, and then back.
+        move: Whether the quantised layers stay on `device`, which saves two copies if the model goes there next.
 
     Raises:
         InputError: The GPU has no fast product in this format, or the model cannot take it. Nothing is changed.
@@ -64,6 +68,9 @@ def quantize_linears(model: Any, format: str = "int8", *, device: torch.device |
     for transformer, own in chosen:
         _refuse_later_calls(transformer)
         for name in list(own):  # each 16-bit weight is freed as soon as it is replaced
+            if move:
+                upload_weights(own[name], device)
+                own[name].to(device)
             transformer.set_submodule(name, quantized(own.pop(name), format, device))
         fuse_blocks(transformer, device)
 

@@ -9,7 +9,7 @@ from radial_attn.adapters.diffusers.model_tree import EXPERTS, transformers_of
 from radial_attn.adapters.linears.api import check_device, check_packings, quantize_linears, use_own_formats
 from radial_attn.errors import InputError
 from radial_attn.generation.loading.weights.model_file import ModelFile
-from radial_attn.generation.options import Options
+from radial_attn.generation.options import Offload, Options
 from radial_attn.generation.request.placement import Placement
 from radial_attn.generation.request.step_cache import enable_step_cache
 
@@ -48,7 +48,7 @@ class Savings:
     def apply(self, pipe: Any, placement: Placement) -> None:
         """Change a pipeline that has its LoRAs, and is not yet offloaded."""
         if self.linears:
-            quantize_linears(pipe, self.linears, device=placement.device)
+            quantize_linears(pipe, self.linears, device=placement.device, move=placement.offload is Offload.none)
         elif not self.dequantize:
             use_own_formats(transformers_of(pipe), placement.device, placement.dtype)
         if self.step_cache is not None:

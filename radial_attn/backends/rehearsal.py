@@ -4,6 +4,7 @@ A rehearsal runs a call's host code and launches nothing: each launch goes to a 
 would have written stay uninitialised, so the host code must not read them, or index with them unless it clamps them.
 """
 
+import os
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,7 @@ import torch
 
 from radial_attn.backends.stopwatch import can_time_on
 
+_PATIENCE = 3  # seconds. A launch `for_real` may need a queued kernel before the host code can go on.
 _Result = TypeVar("_Result")
 _rehearsing = ContextVar("rehearsing", default=False)
 _replacing_launches = threading.RLock()
@@ -47,7 +49,10 @@ def rehearse(call: Callable[[], object]) -> list[Any]:
         _rehearsing.set(True)
         # Triton 3.4 compiles only on the calling thread.
         with triton.AsyncCompileMode(compilers) if hasattr(triton, "AsyncCompileMode") else nullcontext():
-            call()
+            try:
+                call()
+            finally:
+                compilers.all_queued.set()
 
     with _replacing_launches, _Compilers() as compilers:
         launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
@@ -68,15 +73,24 @@ def for_real(call: Callable[[], _Result]) -> _Result:
 
 
 class _Compilers(ThreadPoolExecutor):
-    """Threads suffice, because Triton holds Python's lock for only a tenth of a compilation."""
+    """Threads suffice, because Triton holds Python's lock for only a sixth of a compilation.
+
+    They wait until all kernels are queued. Competing for that lock would slow the host code, whose last kernel, the
+    attention itself, takes the longest.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(2 * (os.cpu_count() or 1))
+        self.all_queued = threading.Event()
 
     def submit(self, build: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
-        return super().submit(_compile, partial(build, *args, **options))
+        return super().submit(_compile, partial(build, *args, **options), self.all_queued)
 
 
-def _compile(build: Callable[[], Any]) -> Any:
+def _compile(build: Callable[[], Any], all_queued: threading.Event) -> Any:
     from triton.runtime import driver
 
+    all_queued.wait(_PATIENCE)
     try:
         kernel = build()
     except Exception:  # Ctrl-C also stops ptxas, and Triton 3.8 would raise that error again at every later launch

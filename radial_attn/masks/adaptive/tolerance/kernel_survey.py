@@ -86,6 +86,7 @@ class KernelSurvey(Survey):
         for some in groups_of_heads(self.q, self.k, backend, gathers=False):
             own = self.ordering.of_heads(some), self.runs.of_heads(some), self.importance[some]
             slope = Slope._make(x[some] for x in self.slope)
+            slope = slope._replace(size=slope.size.clone())  # an unaligned slice would compile the kernel again
             decided = Decision(options[some], self.curves.log_gains[some], *shared, self.in_16_bits[some])
             yield of_runs(self.item, some, self.q, self.k, self.rule, backend, *own, slope, decided)
 

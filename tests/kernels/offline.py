@@ -4,9 +4,9 @@ Run it in a process of its own, without TRITON_INTERPRET:
 
     python -m tests.kernels.offline hopper|portable|gluon:ARCH:DTYPE:DIM:BLOCK[:int8][:PART] ...
 
-PART is `backward`, `quality`, `adaptive`, `tolerance` or `packed`; by default it is the forward kernel. `reordered` is
-`adaptive` without the method's own kernels, and `training` is that with gradients. `gluon` is the portable backend with
-its Gluon build; of the two in 8 bits, bfloat16 takes the first and float16 the second.
+PART is `backward`, `quality`, `adaptive`, `tolerance`, `packed` or `linears`; by default it is the forward kernel.
+`reordered` is `adaptive` without the method's own kernels, and `training` is that with gradients. `gluon` is the
+portable backend with its Gluon build; of the two in 8 bits, bfloat16 takes the first and float16 the second.
 """
 
 import json
@@ -27,7 +27,7 @@ from radial_attn.backends.portable import Portable
 from radial_attn.backends.rehearsal import rehearse
 from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.configs import GLUON_BUILD, GLUON_INT8_BUILDS
-from radial_attn.kernels.portable import block_scores
+from radial_attn.kernels.portable import block_scores, rounding
 from radial_attn.layout.varlen import VarlenLayout
 from radial_attn.masks.adaptive.arrangement import arrange, problem_of
 from radial_attn.masks.adaptive.compiling import attend_first_item
@@ -94,6 +94,13 @@ def build(spec, handle_launches=compile_launches):
             ends = torch.tensor([0, 100, 256])
             plan = backend.plan_varlen(VarlenLayout(ends, ends, (None, None), 1), x, x, gradients=True)
             plan.backward(x, x, x, None, 1.0, Outcome(*plan.forward(x, x, x, None, 1.0), x, lse))
+        elif "linears" in more:
+            from radial_attn.kernels.sm90.linear import int8_product
+
+            wide = x.new_zeros(16, 13824)
+            operand = rounding.round_to_int8(wide, 256, gelu=True)
+            rounding.round_to_fp8(wide, gelu=True)
+            int8_product(*operand, *operand, wide[0], programs=1)
         elif "backward" in more:
             backend.backward(backend.plan_backward(layout, x, x, 1.0), x, x, x, None, 1.0, Outcome(x, lse, x, lse))
         else:

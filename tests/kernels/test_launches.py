@@ -16,7 +16,7 @@ from radial_attn.masks.adaptive.rule import AdaptiveRule
 pytest.importorskip("triton", "3.6")
 
 PACKAGE = Path(radial_attn.__file__).parent
-PARTS = "int8", "backward", "quality", "adaptive", "tolerance", "packed", "training"
+PARTS = "int8", "backward", "quality", "adaptive", "tolerance", "packed", "training", "linears"
 
 
 def launches_in_the_source():

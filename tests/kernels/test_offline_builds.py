@@ -77,9 +77,10 @@ def test_the_gluon_build_compiles(variants):
     "variants",
     [
         ("bfloat16:128:128", "bfloat16:128:128:backward", "float16:64:128:int8:reordered"),
+        ("bfloat16:128:128:linears",),
         ("bfloat16:128:128:int8", "float16:128:64", "float16:64:64:backward", "bfloat16:128:128:int8:quality"),
     ],
-    ids=["each_branch", "more_shapes"],
+    ids=["each_branch", "linears", "more_shapes"],
 )
 def test_the_hopper_kernel_compiles(variants):
     for spec, kernel in build(*(f"hopper:90:{variant}" for variant in variants)):

@@ -29,11 +29,15 @@ from radial_attn.backends.tuning import build_for
 from radial_attn.kernels.configs import GLUON_BUILD, GLUON_INT8_BUILDS
 from radial_attn.kernels.portable import block_scores, rounding
 from radial_attn.layout.varlen import VarlenLayout
-from radial_attn.masks.adaptive.arrangement import arrange, problem_of
+from radial_attn.masks.adaptive.arrangement import arrange
 from radial_attn.masks.adaptive.compiling import attend_first_item
-from radial_attn.masks.adaptive.gradients import Record
+from radial_attn.masks.adaptive.gradients import Record, gradients
 from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.ops.summaries import SummaryPlan
+
+ARRANGING = tuple(
+    f"radial_attn.masks.adaptive.kernels.{name}" for name in ("features", "tree", "summaries", "choice", "slope")
+)
 
 
 class AbsentGpu:
@@ -87,9 +91,7 @@ def build(spec, handle_launches=compile_launches):
         elif "training" in more:
             long, rule = x.new_empty(1, 2**17, *x.shape[2:]), AdaptiveRule(0.1)
             next(arrange(long, long, long, None, rule, 1.0, backend)).attend(backend, 1.0, long, needs_lse=True)
-            own = Record.blank(x, x, rule).of_heads(0, slice(None))
-            plan = backend.plan_backward_on_device(own.kept, problem_of(x), x, x)
-            backend.backward_with_summaries(plan, x, x, x, None, 1.0, Outcome(x, lse, x, lse), own.summaries())
+            gradients(x, x, x, x, x, Record.blank(x, x, rule), False, rule, 1.0, backend)
         elif "packed" in more:
             ends = torch.tensor([0, 100, 256])
             plan = backend.plan_varlen(VarlenLayout(ends, ends, (None, None), 1), x, x, gradients=True)
@@ -113,7 +115,7 @@ def build(spec, handle_launches=compile_launches):
         mock.patch("radial_attn.backends.tiled.arch_of", lambda device: arch),
         mock.patch("radial_attn.ops.summaries.arch_of", lambda device: arch),
     ):
-        return handle_launches(arch, launch, ("radial_attn.masks.",) if {"reordered", "training"} & {*more} else ())
+        return handle_launches(arch, launch, ARRANGING if {"reordered", "training"} & {*more} else ())
 
 
 def unused_barriers(ir):

@@ -105,5 +105,5 @@ def test_the_gradients_of_adaptive_attention_compile():
     for spec, kernel in build("hopper:90:bfloat16:128:128:training", "portable:86:bfloat16:128:128:training"):
         assert kernel["shared"] <= SHARED_KIB[int(spec.split(":")[1])] * 1024, spec
         assert not kernel["unused_barriers"], spec
-        if spec.startswith("hopper"):  # `_slope` visits each query only once, so its spills cost little
-            assert kernel["stack"] <= (512 if kernel["name"] == "_slope" else 128), (spec, kernel["name"])
+        if spec.startswith("hopper"):  # these two visit each token only once, so their spills cost little
+            assert kernel["stack"] <= (512 if kernel["name"] in ("_slope", "_finish_runs") else 128), (spec, kernel)

@@ -1,14 +1,17 @@
 """Attention's kernels are built while the weights load."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from radial_attn.backends import BACKENDS
+from radial_attn.backends.rehearsal import is_rehearsing
 from radial_attn.generation.options import Options
 from radial_attn.generation.ranks import Ranks
 from radial_attn.generation.request.job import make_job
+from radial_attn.generation.run import kernel_building
 from radial_attn.generation.run.kernel_building import attend_noise
 from radial_attn.masks.adaptive.mask import AdaptiveMask
 
@@ -39,6 +42,17 @@ def test_each_route_of_the_run_is_called(saved, monkeypatch, flags, calls):
     options = Options.of(model=str(saved("wan")), device="cpu", backend="reference", **size, **flags)
     make_job(options, Ranks.from_environment(), attend_noise)
     assert seen == calls
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_it_rehearses_before_it_returns_and_then_calls_for_real_even_after_an_error(monkeypatch, fails):
+    pytest.importorskip("triton")
+    seen, work = [], SimpleNamespace(placement=SimpleNamespace(device=torch.device("cuda")))
+    monkeypatch.setattr(kernel_building, "attend_noise", lambda _: seen.append(is_rehearsing()) or 1 / (not fails))
+    with kernel_building.building_kernels() as start:
+        start(work)
+        assert seen[:1] == [True]
+    assert seen == [True, False]
 
 
 @pytest.mark.gpu

@@ -119,7 +119,7 @@ def test_distill_builtin(run, capsys):
 
 @pytest.mark.slow
 def test_distill_vjepa(run, capsys, encoder):  # noqa: F811
-    flags = "--size 64 64 4 --stretches 2 --stride 1 --steps 2 --learning-rate 0.001"
+    flags = "--size 64 64 4 --span 5 --steps 2 --learning-rate 0.001"
     run("distill_vjepa", "--videos", CLIP, CLIP, "--encoder", encoder, *flags.split())
     before, after = re.search(r"(\S+) before, (\S+) after", capsys.readouterr().out).groups()
     assert 0 < float(after) < float(before)

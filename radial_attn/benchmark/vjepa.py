@@ -45,6 +45,12 @@ def check_clips(videos: Sequence[Path], frames: int) -> None:
         read_clip(path, (16, 16, frames))
 
 
+def pixels_of(clip: Tensor) -> Tensor:
+    """The model's input for a clip from `read_clip`."""
+    pixels = clip / 255
+    return ((pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_DEVIATION)).permute(0, 3, 1, 2)[None]
+
+
 class Encoder:
     """The model in float32, for one size of video. Positions in a frame are scaled into the range of its training."""
 
@@ -84,9 +90,7 @@ class Encoder:
         """Encode a clip from `read_clip`, with `attend` as every layer's attention. Returns the features."""
         for layer in self.module.layer:
             layer.attention.attend = attend
-        pixels = clip.to(self.device) / 255
-        pixels = (pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_DEVIATION)
-        return self.module(pixels.permute(0, 3, 1, 2)[None]).last_hidden_state
+        return self.module(pixels_of(clip.to(self.device))).last_hidden_state
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:

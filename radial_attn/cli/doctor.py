@@ -12,7 +12,7 @@ def doctor() -> None:
     from radial_attn.backends.machine import default_device, default_dtype
     from radial_attn.benchmark.environment import describe_system
     from radial_attn.benchmark.self_test import check_on_this_machine
-    from radial_attn.masks.adaptive.precision import LEAST_TOKENS_ON_HOPPER, LEAST_TOLERANCE, fastest_within
+    from radial_attn.masks.adaptive.precision import LEAST_TOLERANCE, fastest_within
 
     device = default_device()
     for name, fact in describe_system(device).items():
@@ -23,8 +23,10 @@ def doctor() -> None:
         verdicts.append(check_on_this_machine(backend, problem))
         typer.echo(f"  {name:<12}{verdicts[-1].text}")
     exact = choose_backend("auto", problem)
-    fastest = fastest_within(LEAST_TOLERANCE, LEAST_TOKENS_ON_HOPPER**2, exact, problem)
-    also = "" if fastest.exact else f", and {fastest.name} for a long video at a tolerance from {LEAST_TOLERANCE:g}"
+    fastest = fastest_within(LEAST_TOLERANCE, 100_000**2, exact, problem)
+    also = (
+        "" if fastest.exact else f", and {fastest.name} where that is faster, at a tolerance from {LEAST_TOLERANCE:g}"
+    )
     typer.echo(f"\nbackend='auto' takes {exact.name}{also}.")
     if any(verdict.is_wrong for verdict in verdicts):
         raise typer.Exit(1)

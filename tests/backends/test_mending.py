@@ -49,7 +49,10 @@ def routes_on(monkeypatch, arch, grid=LONG, head_dim=128, has_int8=lambda proble
     ("arch", "call", "backend"),
     [
         (90, {}, "int8"),
-        (90, {"quality": "fast"}, "int8"),
+        (90, {"quality": "fast"}, "hopper"),
+        (90, {"quality": "fast", "grid": TokenGrid(42, 3600)}, "int8"),
+        (89, {"quality": "fast"}, "int8"),
+        (89, {"quality": "best"}, "triton"),
         (90, {"quality": "best"}, "hopper"),
         (90, {"pattern": "adaptive", "density": 0.1}, "hopper"),
         (90, {"pattern": "radial"}, "hopper"),
@@ -160,7 +163,7 @@ def test_noise_under_a_tight_tolerance_and_a_head_with_no_probes_run_in_16_bits(
 
 @pytest.mark.gpu
 def test_auto_mends_in_a_cuda_graph_with_no_host_sync(int8, monkeypatch):
-    monkeypatch.setattr(precision, "LEAST_TOKENS_ON_HOPPER", 0)
+    monkeypatch.setattr(precision, "LEAST_KEPT_KEYS_ON_HOPPER", 0)
     monkeypatch.setattr(precision, "ALWAYS_FASTER_ON", range(200))
     auto, inputs = replace(int8, name="auto"), with_a_coarse_head(int8)
     assert not checked(auto, *inputs, 0.012)[1].is_quantized.any()

@@ -77,7 +77,7 @@ def test_a_tolerance_gets_a_range_which_a_ceiling_clips(run, capsys):
 
 
 def test_auto_counts_on_int8_where_the_tolerance_has_room(run):
-    auto, hopper = (run(f"--model wan2.1-14b --backend {backend}") for backend in ("auto", "hopper"))
+    auto, hopper = (run(f"--model hunyuan --backend {backend}") for backend in ("auto", "hopper"))
     assert auto["balanced"]["seconds"] < hopper["balanced"]["seconds"] and auto["best"] == hopper["best"]
 
 

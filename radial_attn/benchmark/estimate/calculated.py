@@ -14,6 +14,7 @@ from radial_attn.runtime.settings import Settings
 _TERA = 1e12
 # TFLOP/s. Those of the backends are on the kept blocks.
 _ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 570}
+_CHECKED_INT8 = 1e-9  # seconds for each token of each head, in which `int8` rounds K and makes its second pass
 _STOCK, _STOCK_WITH_MASK = 570, 390
 _LINEAR, _LINEAR_FP8 = 685, 1270
 # Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.
@@ -51,8 +52,9 @@ class CalculatedCosts:
         return self._attention(_ATTENTION[backend])
 
     def sparse(self, settings: Settings, selector: Selector) -> float:
-        whole = self._attention(_ATTENTION[self.backend(settings.backend).name])
-        return selector.estimated_seconds(whole, self.work.grid.tokens * self.work.heads)
+        name, head_tokens = self.backend(settings.backend).name, self.work.grid.tokens * self.work.heads
+        rounding = _CHECKED_INT8 * head_tokens if name == "int8" and settings.tolerance else 0
+        return selector.estimated_seconds(self._attention(_ATTENTION[name]), head_tokens) + rounding
 
     def _attention(self, rate: float) -> float:
         return 4 * self.work.width * self.work.grid.tokens**2 / (rate * _TERA)

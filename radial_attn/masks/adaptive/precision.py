@@ -4,6 +4,7 @@
 does not look at the number of heads, so all ranks of Ulysses choose alike.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,12 @@ from radial_attn.backends import BACKENDS, choose_backend
 from radial_attn.backends.base import Backend, Problem
 from radial_attn.backends.int8 import BACKEND as INT8
 from radial_attn.backends.machine import arch_of
+from radial_attn.masks.adaptive.usual import usual_densities
 
 LEAST_TOLERANCE = 0.025
 # On Hopper, 8-bit products are only twice as fast. That gains nothing on narrow heads, where the softmax takes the
-# time, or on short calls, where rounding K and V does.
-LEAST_HEAD_DIM_ON_HOPPER, LEAST_TOKENS_ON_HOPPER = 65, 60_000
+# time. Nor does it pay for rounding K and for the second pass, unless each query attends exactly to many keys.
+LEAST_HEAD_DIM_ON_HOPPER, LEAST_KEPT_KEYS_ON_HOPPER = 65, 7_500
 # On these they are up to four times as fast. Data-centre Blackwell, sm100, is left out because nothing is known of it.
 ALWAYS_FASTER_ON = *range(80, 90), *range(120, 130)
 
@@ -42,7 +44,9 @@ def fastest_within(
     if tolerance is None or tolerance < LEAST_TOLERANCE:
         return exact
     if exact.name == "hopper":
-        pays = problem.head_dim >= LEAST_HEAD_DIM_ON_HOPPER and pairs >= LEAST_TOKENS_ON_HOPPER**2
+        tokens = math.isqrt(max(pairs, 1))
+        kept_keys = usual_densities(tolerance, tokens).mean * tokens
+        pays = problem.head_dim >= LEAST_HEAD_DIM_ON_HOPPER and kept_keys >= LEAST_KEPT_KEYS_ON_HOPPER
     else:
         pays = exact.gpu_kernels and arch_of(problem.device) in ALWAYS_FASTER_ON
     return INT8 if pays and works(problem) else exact

@@ -11,9 +11,10 @@ from tests import tiny
 @pytest.mark.parametrize("tiled", [False, True])
 @pytest.mark.parametrize("build", [tiny.wan, tiny.wan_ti2v])
 @torch.no_grad()
-def test_it_replaces_every_convolution_and_norm_and_keeps_the_video(build, tiled):
+def test_it_replaces_every_layer_that_it_knows_and_keeps_the_video(build, tiled):
     vae, generator = build().vae.double(), torch.Generator().manual_seed(0)
-    layers = [layer for layer in vae.decoder.modules() if type(layer).__name__ in ("WanCausalConv3d", "WanRMS_norm")]
+    names = "WanCausalConv3d", "WanRMS_norm", "WanUpsample"
+    layers = [layer for layer in vae.decoder.modules() if type(layer).__name__ in names]
     for layer in layers:
         if hasattr(layer, "gamma"):
             layer.gamma.uniform_(0.5, 1.5, generator=generator)
@@ -23,7 +24,7 @@ def test_it_replaces_every_convolution_and_norm_and_keeps_the_video(build, tiled
     want = vae.decode(latents).sample
     streamline(vae.decoder)
     assert layers and not any(map(runs_class_forward, layers))
-    torch.testing.assert_close(vae.decode(latents).sample, want)
+    torch.testing.assert_close(vae.decode(latents).sample, want, atol=1e-5, rtol=0)  # diffusers upsamples in float32
 
 
 def test_code_that_it_does_not_know_is_left_alone(monkeypatch):

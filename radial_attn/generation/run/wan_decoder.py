@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from radial_attn.adapters.diffusers.own_forward import set_forward
 from radial_attn.adapters.diffusers.stock_code import checksum
 
-_CLASSES = "WanCausalConv3d", "WanRMS_norm"
+_CLASSES = "WanCausalConv3d", "WanRMS_norm", "WanUpsample"
 # The checksums of those classes' `forward`, in diffusers 0.36 to 0.44.
-_CONVOLUTIONS, _NORMS = {0xACC6A450}, {0x0893544C, 0x1B4CE732}
+_CONVOLUTIONS, _NORMS, _UPSAMPLINGS = {0xACC6A450}, {0x0893544C, 0x1B4CE732}, {0xAF893A86}
 _LEAST_LENGTH = 1e-12  # as in `F.normalize`
 
 
@@ -24,6 +24,8 @@ def streamline(decoder: nn.Module) -> None:
             set_forward(layer, _convolve, is_block=False)
         elif known in _NORMS and layer.channel_first and not isinstance(layer.bias, Tensor):
             set_forward(layer, _normalize, is_block=False)
+        elif known in _UPSAMPLINGS and layer.mode == "nearest-exact":  # it only repeats values, and so needs no float32
+            set_forward(layer, nn.Upsample.forward, is_block=False)
 
 
 def _convolve(layer: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:

@@ -30,7 +30,8 @@ _BT709 = (
     "scale=out_color_matrix=bt709:out_range=tv:flags=bicubic+accurate_rnd,format=yuv420p,"
     "setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709:range=tv",
 )
-_H264 = ("-c:v", "libx264", "-crf", "17", *_BT709)
+# x264 would start only once it has 40 frames, which is half of a video that is still being decoded.
+_H264 = ("-c:v", "libx264", "-crf", "16", "-rc-lookahead", "10", *_BT709)
 _GIF_FPS_LIMIT, _GIF_FPS_IN_BROWSERS = 100, 50  # a GIF counts hundredths of a second, and browsers want at least two
 ENCODER_FLAGS = {
     ".mp4": (*_H264, "-movflags", "+faststart"),

@@ -34,12 +34,13 @@ def activated(inputs, gelu):
 
 @places
 @pytest.mark.parametrize(
-    ("width", "group", "gelu"), [(768, 256, False), (8448, 256, True), (320, 64, True), (48, 16, False), (80, 0, False)]
+    ("width", "group", "gelu"),
+    [(768, 256, False), (5120, 256, False), (8448, 256, True), (320, 64, True), (48, 16, False), (80, 0, False)],
 )
 def test_int8_is_rotated_as_a_weight_is_and_rounded_to_the_nearest(device, dtype, width, group, gelu):
     from radial_attn.kernels.portable.rounding import round_to_int8
 
-    inputs = tokens(11 if width < 1000 else 3, width, device, dtype)
+    inputs = tokens(23 if width < 1000 else 4, width, device, dtype)
     inputs[-1, -1] = torch.nan
     values, scales = round_to_int8(inputs, group, gelu)
     found, want = Packed("int8", values, scales, group=group).unpacked(torch.float32), activated(inputs, gelu)

@@ -7,13 +7,11 @@ from torch import Tensor
 
 from radial_attn.kernels.common.quantize import int8_step, magnitude, to_int8
 
-_FEWEST_RUNS = 32  # of 256 values, in a program
-_INT8_WARPS, _FP8_WARPS = 4, 8
+_RUNS = tl.constexpr(64)  # of 256 values, in a program that rounds to int8. It takes as many whole rows as fit.
 
 
 @triton.jit
-def _load(source: tl.tensor, mask: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    x = tl.load(source, mask, 0.0)
+def _activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     if GELU:  # the tanh approximation, written with one exponential
         wide = x.to(tl.float32)
         x = (wide / (1.0 + tl.exp2(wide * (-2.3022082 - 0.10294324 * wide * wide)))).to(x.dtype)
@@ -41,32 +39,35 @@ def _round_to_int8(
     scales: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
-    RUNS: tl.constexpr,
+    ROW_RUNS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     GELU: tl.constexpr,
 ) -> None:
     """Each run of 256 values is read as four quarters. The matrix units rotate each, and additions then mix them."""
-    first, run = tl.program_id(0) * ROWS, tl.arange(0, ROWS * RUNS)[:, None]
-    column = run % RUNS * 256 + tl.arange(0, 64)[None, :]
-    left = tl.where(first + run // RUNS < rows, width, 0)
-    start, at = first.to(tl.int64) * width, run // RUNS * width + column
-    rotation = _rotation(GROUP).to(inputs.dtype.element_ty)
-    a = tl.dot(_load(inputs + start + at, column < left, GELU), rotation)
-    b = tl.dot(_load(inputs + start + at + 64, column + 64 < left, GELU), rotation)
-    c = tl.dot(_load(inputs + start + at + 128, column + 128 < left, GELU), rotation)
-    d = tl.dot(_load(inputs + start + at + 192, column + 192 < left, GELU), rotation)
+    first, run = tl.program_id(0) * (_RUNS // ROW_RUNS), tl.arange(0, _RUNS)[:, None]
+    count = tl.minimum(rows - first, _RUNS // ROW_RUNS)
+    row, column = run // ROW_RUNS, run % ROW_RUNS * 256 + tl.arange(0, 64)[None, :]
+    start, at, end = first.to(tl.int64) * width, row * width + column, tl.where(row < count, width, 0)
+    a = tl.load(inputs + start + at, column < end, 0.0)  # all four are asked for before any is awaited
+    b = tl.load(inputs + start + at + 64, column + 64 < end, 0.0)
+    c = tl.load(inputs + start + at + 128, column + 128 < end, 0.0)
+    d = tl.load(inputs + start + at + 192, column + 192 < end, 0.0)
+    rotation = _rotation(GROUP).to(a.dtype)
+    a, b = tl.dot(_activate(a, GELU), rotation), tl.dot(_activate(b, GELU), rotation)
+    c, d = tl.dot(_activate(c, GELU), rotation), tl.dot(_activate(d, GELU), rotation)
     if GROUP == 256:
         total = a + b + c + d
         a, b, c, d = total - 2.0 * d, total - 2.0 * c, total - 2.0 * b, total - 2.0 * a
-    largest = tl.max(magnitude(_larger(_larger(a, b), _larger(c, d))), 1)
-    step = int8_step(tl.max(largest.reshape(ROWS, RUNS), 1))
-    tl.store(scales + first + tl.arange(0, ROWS), step * GROUP**-0.5, first + tl.arange(0, ROWS) < rows)
-    factor = (1.0 / step)[:, None].broadcast_to(ROWS, RUNS).reshape(ROWS * RUNS)[:, None]
-    tl.store(values + start + at, to_int8(a * factor), column < left)
-    tl.store(values + start + at + 64, to_int8(b * factor), column + 64 < left)
-    tl.store(values + start + at + 128, to_int8(c * factor), column + 128 < left)
-    tl.store(values + start + at + 192, to_int8(d * factor), column + 192 < left)
+    largest = tl.max(magnitude(_larger(_larger(a, b), _larger(c, d))), 1)[:, None]
+    own = tl.arange(0, PADDED_ROWS)
+    step = int8_step(tl.max(tl.where(row == own[None, :], largest, 0.0), 0))
+    tl.store(scales + first + own, step * GROUP**-0.5, own < count)
+    factor = tl.max(tl.where(row == own[None, :], 1.0 / step[None, :], 0.0), 1)[:, None]
+    tl.store(values + start + at, to_int8(a * factor), column < end)
+    tl.store(values + start + at + 64, to_int8(b * factor), column + 64 < end)
+    tl.store(values + start + at + 128, to_int8(c * factor), column + 128 < end)
+    tl.store(values + start + at + 192, to_int8(d * factor), column + 192 < end)
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _round_to_fp8(
     GELU: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    x = _load(inputs + row * width + column, column < width, GELU).to(tl.float32)
+    x = _activate(tl.load(inputs + row * width + column, column < width, 0.0), GELU).to(tl.float32)
     top = tl.max(tl.abs(x)) if largest is None else tl.load(largest).to(tl.float32)
     exponent = tl.div_rn(448.0, top).to(tl.int32, bitcast=True) & 0x7F800000
     factor = tl.minimum(exponent.to(tl.float32, bitcast=True), MOST)
@@ -90,23 +91,17 @@ def _round_to_fp8(
 
 
 def round_to_int8(inputs: Tensor, group: int, gelu: bool) -> tuple[Tensor, Tensor]:
-    """A contiguous 16-bit matrix as int8, rotated as ConvRot does, and each row's scale. `gelu` is applied first."""
+    """A contiguous 16-bit matrix as int8, rotated as ConvRot does, and each row's scale. `gelu` is applied first.
+
+    A row may have up to 16,384 values.
+    """
     rows, width = inputs.shape
     values, scales = inputs.new_empty(rows, width, dtype=torch.int8), inputs.new_empty(rows, 1, dtype=torch.float32)
-    runs = triton.next_power_of_2(triton.cdiv(width, 256))
-    together = max(1, _FEWEST_RUNS // runs)
+    runs = triton.cdiv(width, 256)
+    together = _RUNS.value // runs
+    padded = triton.next_power_of_2(together)
     _round_to_int8[(triton.cdiv(rows, together),)](
-        inputs,
-        values,
-        scales,
-        rows,
-        width,
-        together,
-        runs,
-        group or 1,
-        gelu,
-        num_warps=_INT8_WARPS,
-        enable_fp_fusion=True,
+        inputs, values, scales, rows, width, runs, padded, group or 1, gelu, num_warps=4, enable_fp_fusion=True
     )
     return values, scales
 
@@ -118,6 +113,6 @@ def round_to_fp8(inputs: Tensor, gelu: bool, largest: Tensor | None = None) -> t
     scales, padded = inputs.new_empty(rows, 1, dtype=torch.float32), triton.next_power_of_2(width)
     most = 2.0 ** (15 if inputs.dtype == torch.float16 else 60)
     _round_to_fp8[(rows,)](
-        inputs, values, scales, largest, width, padded, most, gelu, num_warps=_FP8_WARPS, enable_fp_fusion=True
+        inputs, values, scales, largest, width, padded, most, gelu, num_warps=8, enable_fp_fusion=True
     )
     return values, scales

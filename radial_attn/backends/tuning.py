@@ -34,8 +34,7 @@ def build_for(q: Tensor, tiles: Tiles, int8: bool, arch: int) -> Build:
     builds = config.int8_builds if int8 else config.builds
     if len(builds) == 1 or q.shape[1] < _TOKENS:
         return builds[0]
-    width = tiles.width if int8 else min(tiles.width, config.forward[1])  # 16 bits may run again on int8's tiles
-    trial = _Trial(q.device, q.dtype, q.shape[3], (tiles.height, width), int8, arch)
+    trial = _Trial(q.device, q.dtype, q.shape[3], (tiles.height, tiles.width), int8, arch)
     if trial not in _chosen and can_time_on(q.device):
         builds = tuple(b for b in builds if b.takes(trial.dim, trial.tile) and (not b.gluon or _has_gluon()))
         _chosen[trial] = for_real(partial(fastest, builds, trial.conditions(builds), partial(trial.time_of, builds)))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 from tqdm import trange
 
@@ -21,7 +22,6 @@ from radial_attn.benchmark.dense import dense_attention
 from radial_attn.benchmark.vjepa import Encoder, check_clips, pixels_of, read_clip, sample_clips
 from radial_attn.generation.ranks import Ranks
 from radial_attn.training.distillation import distance
-from radial_attn.training.options import DistillOptions
 from radial_attn.training.processes import make_accelerator
 from radial_attn.training.sampling import seeded
 from radial_attn.training.trainer import Loss, Trainer, add_lora
@@ -29,34 +29,45 @@ from radial_attn.training.trainer import Loss, Trainer, add_lora
 LAYERS = r"layer\.\d+\.(attention\.(query|key|value|proj)|mlp\.fc[12])"
 
 
-class Features:
-    """The objective. Making it copies the encoder as the dense teacher, and gives the original sparse attention."""
+class Distance(torch.nn.Module):
+    """From a clip's pixels to the loss. The encoder itself gets sparse attention and a LoRA, and a copy stays dense."""
 
-    def __init__(self, encoder: Encoder, seen: Tensor, unseen: Tensor, density: float) -> None:
-        self.seen, self.unseen, self.dtype = seen.to(encoder.device), unseen.to(encoder.device), encoder.problem.dtype
-        self.teacher = copy.deepcopy(encoder.module).requires_grad_(False)
-        rotate = tabulated_rotation(encoder)
+    def __init__(self, encoder: Encoder, density: float, rank: int) -> None:
+        super().__init__()
+        self.dtype, self.sparse = encoder.problem.dtype, encoder.module.requires_grad_(False)
+        for layer in self.sparse.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.to(self.dtype)  # or autocast would do so in every call
+        self.dense, rotate = copy.deepcopy(self.sparse), tabulated_rotation(encoder)
         for model, attention in (
-            (self.teacher, dense_attention),
-            (encoder.module, partial(adaptive_attention, density=density)),
+            (self.dense, dense_attention),
+            (self.sparse, partial(adaptive_attention, density=density)),
         ):
             for layer in model.layer:
                 layer.attention.attend = partial(self.attend, attention)
                 layer.attention.apply_rotary_embeddings = rotate
+        add_lora(self.sparse, LAYERS, rank, seed=0)
 
     def attend(self, attention: Callable[..., Tensor], layer: int, *tensors: Tensor) -> Tensor:
         return attention(*(x.to(self.dtype) for x in tensors))
 
+    def forward(self, pixels: Tensor) -> Tensor:
+        autocast = torch.autocast(pixels.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+        with autocast, disable_input_dtype_casting(self.sparse):
+            return distance(self.sparse(pixels).last_hidden_state, self.dense(pixels).last_hidden_state.float())
+
+
+class Views:
+    """The objective, for a `Distance`."""
+
+    def __init__(self, seen: Tensor, unseen: Tensor) -> None:
+        self.seen, self.unseen = seen, unseen
+
     def training_loss(self, model: Any, sample: int) -> Tensor:
-        return self.loss(random_view(self.seen, self.unseen.shape, seeded("view", sample)), model)
+        return model(pixels_of(random_view(self.seen, self.unseen.shape, seeded("view", sample))))
 
     def held_out_losses(self) -> list[Loss]:
-        return [partial(self.loss, self.unseen)]
-
-    def loss(self, clip: Tensor, model: Any) -> Tensor:
-        with torch.autocast(clip.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            sparse, dense = (own(pixels_of(clip)).last_hidden_state for own in (model, self.teacher))
-        return distance(sparse, dense.float())
+        return [lambda model: model(pixels_of(self.unseen))]
 
 
 def tabulated_rotation(encoder: Encoder) -> Callable[[Tensor, Any], Tensor]:
@@ -100,9 +111,10 @@ def main(given: argparse.Namespace) -> None:
     clips = read_clip(seen, (height, 2 * width, span)), read_clip(unseen, size)
 
     encoder = Encoder(given.encoder, size, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    objective = Features(encoder, *clips, given.density)
-    add_lora(encoder.module, LAYERS, given.rank, seed=0)
-    trainer = Trainer(encoder.module, objective, make_accelerator(encoder.device, Ranks()), given.learning_rate)
+    model, views = Distance(encoder, given.density, given.rank), Views(*(clip.to(encoder.device) for clip in clips))
+    if encoder.device.type == "cuda":  # at this size the host cannot launch kernels as fast as a GPU runs them
+        torch.cuda.make_graphed_callables(model, (pixels_of(views.unseen),))
+    trainer = Trainer(model, views, make_accelerator(encoder.device, Ranks()), given.learning_rate, is_distilling=True)
     before = trainer.held_out_loss()
     for step in (bar := trange(given.steps, desc="Training", unit="step")):
         bar.set_postfix(loss=f"{trainer.step(step, 1):.4f}", refresh=False)
@@ -119,7 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, nargs=3, default=(256, 256, 64), metavar=("HEIGHT", "WIDTH", "FRAMES"))
     parser.add_argument("--span", type=int, default=240, help="How many frames of the first clip to train on.")
     parser.add_argument("--density", type=float, default=0.03)
-    parser.add_argument("--steps", type=int, default=DistillOptions.steps)
-    parser.add_argument("--learning-rate", type=float, default=DistillOptions.learning_rate)
-    parser.add_argument("--rank", type=int, default=DistillOptions.rank)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--learning-rate", type=float, default=0.0015)
+    parser.add_argument("--rank", type=int, default=64)
     main(parser.parse_args())

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from radial_attn.training.muon import orthogonalised
+
 
 class Optimiser:
     """Matrices of one shape are stacked: torch's own Muon takes them one at a time, which leaves a GPU idle."""
@@ -31,19 +33,9 @@ class Optimiser:
         with torch.no_grad():
             for group, momentum in self.groups:
                 gradient = torch.stack([matrix.grad for matrix in group])
-                update = _orthogonal(gradient.lerp(momentum.lerp_(gradient, 0.08), 0.92).flatten(2))
+                update = gradient.lerp(momentum.lerp_(gradient, 0.08), 0.92).flatten(2)
+                update = orthogonalised(update.bfloat16()).float() * max(1, update.shape[1] / update.shape[2]) ** 0.5
                 torch._foreach_mul_(group, 1 - 0.03 * scale * self.rates[0])
                 torch._foreach_add_(group, update.reshape(momentum.shape).unbind(), alpha=-scale * self.rates[0])
         for weight in self.weights:
             weight.grad = None
-
-
-def _orthogonal(stack: Tensor) -> Tensor:
-    """Newton-Schulz steps, which bring each matrix's singular values near 1."""
-    rows, columns = stack.shape[1:]
-    wide = stack.mT if rows > columns else stack
-    wide = (wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
-    for _ in range(5):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
-    return (wide.mT * (rows / columns) ** 0.5 if rows > columns else wide).float().contiguous()

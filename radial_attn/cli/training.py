@@ -24,7 +24,7 @@ FILES: Flags = {
 TRAINING: Flags = {
     "steps": flag(int, "The number of optimiser steps. Raise it to train further."),
     "batch_size": flag(int | None, "The number of examples in a step. Default: one for each process."),
-    "learning_rate": flag(float, "The learning rate of the AdamW optimiser."),
+    "learning_rate": flag(float, "The optimiser's learning rate."),
     "rank": flag(int, "The rank of the LoRA."),
     "seed": flag(int, "The seed of the LoRA's initial weights, and of the random choices in training."),
     "held_out": flag(int | None, "The number of clips or prompts for validation. Default: a tenth, from 1 to 4."),

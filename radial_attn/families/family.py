@@ -58,19 +58,21 @@ class Loading:
 
 @dataclass(frozen=True)
 class Training:
-    """How `finetune` trains a family's text-to-video model, which must be a rectified flow.
+    """How `finetune` and `distill` train a family's text-to-video model, which must be a rectified flow.
 
     From `(1 - sigma) * latents + sigma * noise`, such a model predicts `noise - latents`.
 
     Attributes:
         pipeline: The class of the pipeline whose checkpoints can be trained.
         layers: A regular expression for the names of the attention projections that get the LoRA.
+        feed_forward: The same for the feed-forward layers, which `distill` trains too.
         conditions: Takes a pipeline, a caption and a device. Returns the transformer's conditioning arguments.
         normalize: Takes the VAE's config and its latents. Returns the latents scaled as the transformer expects.
     """
 
     pipeline: str
     layers: str
+    feed_forward: str
     conditions: Callable[[Any, str, torch.device], dict[str, Tensor]]
     normalize: Callable[[Any, Tensor], Tensor]
 

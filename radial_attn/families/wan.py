@@ -141,7 +141,13 @@ WAN = Family(
     ),
     # Wan's authors run the VAE and the image encoder in float32.
     loading=Loading(("vae", "image_encoder"), pipeline=_pipeline, last_image=_last_image, after_loading=_after_loading),
-    training=Training("WanPipeline", r"blocks\.\d+\.attn1\.(to_[qkv]|to_out\.0)", _training_conditions, _normalize),
+    training=Training(
+        "WanPipeline",
+        r"blocks\.\d+\.attn1\.(to_[qkv]|to_out\.0)",
+        r"blocks\.\d+\.ffn\.net\.(0\.proj|2)",
+        _training_conditions,
+        _normalize,
+    ),
     benchmark=Benchmark(2, _benchmark_conditions),
     token_arguments=("hidden_states", "temb"),
 )

@@ -143,7 +143,7 @@ def _train(
     steps, device, leads = job.options.steps, job.placement.device, accelerator.is_main_process
     model = _with_lora(job)
     handle = apply(model, **vars(job.settings))
-    trainer = Trainer(model, objective, accelerator, job.options.learning_rate)
+    trainer = Trainer(model, objective, accelerator, job.options.learning_rate, job.record.distilled)
 
     def save(progress: Progress) -> None:
         if leads:
@@ -190,7 +190,8 @@ def _train(
 
 def _with_lora(job: TrainingJob) -> Any:
     model, options = load_model(job.checkpoint, job.expert, job.placement.dtype), job.options
-    add_lora(model, job.training.layers, options.rank, options.seed)
+    layers = job.training.layers + (f"|{job.training.feed_forward}" if job.record.distilled else "")
+    add_lora(model, layers, options.rank, options.seed)
     if options.gradient_checkpointing:
         model.enable_gradient_checkpointing()
     return model.to(job.placement.device).train()

@@ -96,6 +96,7 @@ class DistillOptions(SharedOptions):
     guidance_2: float | None = None
     negative_prompt: str | None = None
     steps: int = 500
+    learning_rate: float = 3e-4
     pattern: str = "adaptive"
     dense_layers: int = 0
 

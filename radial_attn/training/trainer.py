@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from radial_attn.errors import InputError, RadialError
+from radial_attn.training.muon import AveragedMuon
 from radial_attn.training.sampling import seeded
 
 Loss = Callable[[Any], Tensor]  # of a model, on one example
@@ -27,13 +28,22 @@ class Objective(Protocol):
 
 
 class Trainer:
-    """It trains those weights of `model` that require a gradient."""
+    """It trains those weights of `model` that require a gradient: with AdamW, or with `AveragedMuon` if distilling."""
 
-    def __init__(self, model: Any, objective: Objective, accelerator: Accelerator, learning_rate: float) -> None:
+    def __init__(
+        self, model: Any, objective: Objective, accelerator: Accelerator, learning_rate: float, is_distilling: bool
+    ) -> None:
         self.model, self.objective, self.accelerator = model, objective, accelerator
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self.weights.values())).device
-        self.optimizer = torch.optim.AdamW(self.weights.values(), learning_rate, weight_decay=1e-4)
+        self.optimizer: torch.optim.Optimizer
+        self._as_saved: Callable[[], AbstractContextManager[None]]
+        if is_distilling:
+            self.optimizer = muon = AveragedMuon(self.weights.values(), learning_rate)
+            self._as_saved, self._parts = muon.averaged, muon.STATE
+        else:
+            self.optimizer = torch.optim.AdamW(self.weights.values(), learning_rate, weight_decay=1e-4)
+            self._as_saved, self._parts = nullcontext, frozenset({"step", "exp_avg", "exp_avg_sq"})
         self.shared = accelerator.prepare_model(model)  # averages gradients over the processes
 
     def step(self, step: int, size: int) -> float:
@@ -62,13 +72,17 @@ class Trainer:
         accelerator, losses = self.accelerator, self.objective.held_out_losses()
         total = torch.zeros((), device=self.device)
         share = losses[accelerator.process_index :: accelerator.num_processes]
-        for loss in tqdm(share, "Validating", leave=False, disable=None if accelerator.is_main_process else True):
-            total += loss(self.model)
+        with self._as_saved():
+            for loss in tqdm(share, "Validating", leave=False, disable=None if accelerator.is_main_process else True):
+                total += loss(self.model)
         return float(accelerator.reduce(total, "sum")) / len(losses) if losses else None
 
     def lora(self) -> dict[str, Tensor]:
         """The weights under the names that `load_lora_weights` takes, for either expert."""
-        return {f"transformer.{name}": weight for name, weight in get_peft_model_state_dict(self.model).items()}
+        with self._as_saved():
+            return {
+                f"transformer.{name}": weight.clone() for name, weight in get_peft_model_state_dict(self.model).items()
+            }
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -82,7 +96,7 @@ class Trainer:
         for key, value in state.items():
             name, _, part = key.partition("/")
             parts.get(name, {})[part] = value
-        whole = {"weight", "step", "exp_avg", "exp_avg_sq"} if step else {"weight"}
+        whole = {"weight", *self._parts} if step else {"weight"}
         for name, own in parts.items():
             if not whole <= own.keys() or own["weight"].shape != self.weights[name].shape:
                 raise InputError(f"the checkpoint lacks part of {name}; choose another --output to start afresh")

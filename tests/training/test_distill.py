@@ -93,6 +93,11 @@ def test_it_comes_closer_to_dense_on_a_prompt_that_it_has_not_seen(distill, mode
     result = distill("--steps 4 --learning-rate 0.001 --no-gradient-checkpointing", flags, model=model)
     before, after = distances(result)
     assert 0 < after < before and "does worse" not in result.err
+    with safe_open(f"lora/{LORA}", "pt") as lora, safe_open("lora/state/checkpoint.safetensors", "pt") as state:
+        layer = {"wan": "blocks.0.ffn.net.2", "hunyuan": "single_transformer_blocks.0.proj_mlp"}[model]
+        latest, average = (state.get_tensor(f"{layer}.lora_B.default.weight/{part}") for part in ("weight", "average"))
+        assert torch.equal(lora.get_tensor(f"transformer.{layer}.lora_B.weight"), average)
+        assert not torch.equal(latest, average)
     assert re.search(r"(\d+) of \1 calls ran sparse", result.out) and "Sampling dense: 100%" in result.err
 
 
@@ -214,7 +219,8 @@ def test_it_resumes_on_a_gpu(distill, saved, model, flags):
 def test_wan_1_3b_fits_a_24_gb_card(distill, cli, capsys):
     """At the model's own size, with guidance. Its text encoder, of 11 GiB, is loaded alone and is left out here."""
     pipe = tiny.wan()
-    pipe.transformer = diffusers.WanTransformer3DModel(**PRESETS["wan2.1-1.3b"].config).bfloat16()
+    with torch.device("cuda"):
+        pipe.transformer = diffusers.WanTransformer3DModel(**PRESETS["wan2.1-1.3b"].config).bfloat16().cpu()
     pipe.text_encoder = transformers.UMT5EncoderModel(
         transformers.UMT5Config(vocab_size=260, d_model=4096, num_layers=1)
     )

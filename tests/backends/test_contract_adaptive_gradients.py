@@ -128,7 +128,8 @@ def test_the_kernels_with_grouped_heads_text_and_padding(subject, monkeypatch):
         monkeypatch.setattr(f"radial_attn.kernels.portable.summary_backward.{name}", pieces)
     heads = 2 if subject is KERNELS else 1
     q, k, v = subject.inputs(430, heads, kv_heads=1, dim=20)
-    q[:, 50] *= 30  # it is left out of the moments
+    # This query is left out of the moments. Were it to see one key alone, its rounding would outweigh all other errors.
+    q[:, 50, :, 0], k[..., 0] = 100, 0.05 * k[..., 0]
     check(subject, q, k, v, leading=7, trailing=20, kv_lengths=lengths(300 if subject is KERNELS else 420))
 
 

@@ -29,6 +29,7 @@ _FLAGS: dict[str, Flags] = {
     "Main options": {"quality": QUALITY, "model": flag(str | None, "The name of a preset."), **RUN},
     "Attention": ATTENTION,
     "The machine": {
+        "int8": flag(bool, "Include the speed-up of int8 linear layers.", "--int8-linears"),
         "fp8": flag(bool, "Include the speed-up of fp8 linear layers.", "--fp8-linears"),
         "gpu": flag(bool, "Time one transformer block on this GPU, if there is one.", "--gpu/--no-gpu"),
         "dense_backend": flag(str | None, "diffusers' backend for the dense baseline, such as sage.", metavar="NAME"),
@@ -46,6 +47,7 @@ _FLAGS: dict[str, Flags] = {
 @with_flags(_FLAGS, {"backend": "auto", "gpu": True, "offload": Offload.none})
 def estimate(
     model: str | None,
+    int8: bool,
     fp8: bool,
     gpu: bool,
     dense_backend: str | None,
@@ -78,6 +80,9 @@ def estimate(
             f"estimate takes the name of a preset, not the checkpoint {model!r}; give its architecture, from "
             f"`radial-attn estimate --help`, unless it was trained with VSA or SLA, as FastWan was: {_UNMEASURED}"
         )
+    if int8 and fp8:
+        raise InputError("--int8-linears and --fp8-linears each choose how linear layers multiply; give one of them")
+    linears = "int8" if int8 else "fp8" if fp8 else None
     preset = preset_with(model, pop_run_flags(flags))
     settings = _named_settings(parse_steps(flags))
     if weight_bits is not None and not 1 <= weight_bits <= 32:
@@ -88,9 +93,9 @@ def estimate(
     costs: Costs = CalculatedCosts(work)
     precision = torch.bfloat16
     if gpu and device.type == "cuda" and work.family.benchmark is not None:
-        if fp8:
-            check_device("fp8", device, torch.bfloat16)
         precision = getattr(torch, dtype.value) if dtype else default_dtype(device)
+        if linears:
+            check_device(linears, device, precision if int8 else torch.bfloat16)
         costs = MeasuredCosts(work, device, precision, dense_backend or "native", _SECONDS)
         say("Timing one block and its attention")
     elif dense_backend or dtype:
@@ -99,7 +104,7 @@ def estimate(
             "HunyuanVideo preset; leave them out"
         )
     with torch.no_grad():
-        rows = schedule.estimate(work, costs, settings, fp8)
+        rows = schedule.estimate(work, costs, settings, linears)
 
     run = {"size": (preset.height, preset.width, preset.frames), "steps": preset.steps, "guidance": preset.guidance}
     title = (
@@ -126,7 +131,7 @@ def estimate(
 
     memories, memory_run = {}, None
     if MemoryModel.covers(work):
-        bits = weight_bits or (8 if fp8 else 8 * precision.itemsize)
+        bits = weight_bits or (8 if linears else 8 * precision.itemsize)
         for_vae = getattr(torch, vae_dtype.value) if vae_dtype else None
         memory = MemoryModel(work, offload.value, bits, for_vae, precision)
         memories = {row.setting: asdict(memory.of(settings.get(row.setting))) for row in rows}

@@ -55,6 +55,22 @@ def test_so_does_that_of_adaptive_attention(run, model, measured):
     assert [row["seconds"] for row in calculated] == pytest.approx(measured, rel=0.07)
 
 
+@pytest.mark.parametrize(
+    ("model", "measured"),  # milliseconds for the mean block on an H200, without its self-attention
+    [("wan2.1-14b", {None: 98.1, "int8": 47.8, "fp8": 45.8}), ("hunyuan", {None: 70.5, "int8": 31.4})],
+)
+def test_so_does_that_of_eager_blocks_in_8_bits(model, measured):
+    costs = CalculatedCosts(Workload.of(PRESETS[model]))
+    assert {linears: 1e3 * costs.rest(False, linears) for linears in measured} == pytest.approx(measured, rel=0.07)
+
+
+def test_int8_linears_save_time_and_weights(run):
+    plain, rounded = (run(f"--model wan2.1-1.3b --quality fast {flag}") for flag in ("", "--int8-linears"))
+    assert rounded["fast"]["seconds"] < plain["fast"]["seconds"]
+    assert rounded["stock"]["seconds"] == plain["stock"]["seconds"]
+    assert rounded["fast"]["memory_gib"]["weights"] < plain["fast"]["memory_gib"]["weights"]
+
+
 def test_with_no_setting_it_shows_the_preset_and_every_level(run, capsys):
     rows = run("--model wan2.2-a14b --steps 4 --guidance 1")
     assert list(rows) == ["stock", "radial", "best", "balanced", "fast"]
@@ -105,7 +121,7 @@ class CountedCosts:
     def has_int8(self, problem):
         return False
 
-    def rest(self, compiled, fp8):
+    def rest(self, compiled, linears):
         return 0
 
     def stock(self):
@@ -165,7 +181,7 @@ def test_timing_takes_a_short_clip_and_few_heads_and_scales_them_up(name, monkey
 
     monkeypatch.setattr(measured, "interleaved_medians", clock)
     costs, text = measured.MeasuredCosts(work, CPU, torch.float32, "native", 0.01), preset.text_tokens
-    assert costs.rest(False, False) == pytest.approx((5 - 1) * (2048 + text) / (512 + text))
+    assert costs.rest(False, None) == pytest.approx((5 - 1) * (2048 + text) / (512 + text))
     assert shapes[:2] == [(512 + text, 2, 16), (512, 32)]
     stock, row = estimate(work, costs, {"fast": Settings(quality="fast", backend="reference")})
     assert costs.stock() == 2 and shapes[-1] == (2048 + text, 1, 16) and row.seconds == pytest.approx(stock.seconds)
@@ -191,6 +207,7 @@ def test_timing_fits_in_8_gb(name, capsys):
         ("--model hunyuan --guidance nan", "--guidance"),
         ("--model hunyuan --quality good", "quality must be"),
         ("--model hunyuan --dense-steps half", "--dense-steps takes"),
+        ("--model hunyuan --int8-linears --fp8-linears", "give one of them"),
         ("--model hunyuan --backend reference", "no measured rate"),
         ("--model hunyuan --dense-backend sage", "where a block is timed"),
     ],

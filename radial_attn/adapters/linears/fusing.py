@@ -14,14 +14,14 @@ from radial_attn.adapters.linears.products import has_kitchen_kernels
 from radial_attn.backends.machine import working_on
 from radial_attn.families import built_in_family
 
-_FAMILIES = "Wan", "Wan VACE", "HunyuanVideo"
+FUSED_FAMILIES = "Wan", "Wan VACE", "HunyuanVideo"
 _MOST_ELEMENTS = 2 * 10**9  # the kernels have 32-bit offsets, and the text may be added to this
 
 
 def fuse_blocks(model: nn.Module, device: torch.device) -> None:
     """Fuse the elementwise arithmetic of a model's blocks, if we know them and comfy-kitchen runs on this device."""
     family = built_in_family(model)
-    if family is None or family.name not in _FAMILIES or not has_kitchen_kernels(device):
+    if family is None or family.name not in FUSED_FAMILIES or not has_kitchen_kernels(device):
         return
     from radial_attn.adapters.linears.fused_forwards import FORWARDS
 

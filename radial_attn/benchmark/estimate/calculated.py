@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from radial_attn.adapters.linears.fusing import FUSED_FAMILIES
 from radial_attn.backends import BACKENDS
 from radial_attn.backends.base import Backend, Problem
 from radial_attn.benchmark.estimate.workload import Workload
@@ -16,7 +17,7 @@ _TERA = 1e12
 _ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 570}
 _CHECKED_INT8 = 1e-9  # seconds for each token of each head, in which `int8` rounds K and makes its second pass
 _STOCK, _STOCK_WITH_MASK = 570, 390
-_LINEAR, _LINEAR_FP8 = 685, 1270
+_LINEARS = {None: 685, "fp8": 1270, "int8": 1320}  # with the rounding of their inputs
 # Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.
 _POINTWISE, _POINTWISE_COMPILED = 9e-11, 3e-11
 _PROMPT_TOKENS = 512
@@ -37,13 +38,14 @@ class CalculatedCosts:
     def has_int8(self, problem: Problem) -> bool:
         return True
 
-    def rest(self, compiled: bool, fp8: bool) -> float:
+    def rest(self, compiled: bool, linears: str | None) -> float:
         work, config = self.work, self.work.preset.config
         hidden = config.get("ffn_dim") or config.get("ff_dim") or 4 * work.width
         has_cross_attention = not work.grid.text_tokens
         columns = 4 * work.width + 2 * hidden + has_cross_attention * 2 * (work.width + _PROMPT_TOKENS)
-        each = 2 * columns / ((_LINEAR_FP8 if fp8 else _LINEAR) * _TERA)
-        return work.grid.tokens * work.width * (each + (_POINTWISE_COMPILED if compiled else _POINTWISE))
+        each = 2 * columns / (_LINEARS[linears] * _TERA)
+        is_fused = compiled or (linears is not None and work.family.name in FUSED_FAMILIES)
+        return work.grid.tokens * work.width * (each + (_POINTWISE_COMPILED if is_fused else _POINTWISE))
 
     def stock(self) -> float:
         return self._attention(_STOCK_WITH_MASK if self.work.is_padded else _STOCK)

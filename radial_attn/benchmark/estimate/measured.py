@@ -50,8 +50,8 @@ class MeasuredCosts:
     def has_int8(self, problem: Problem) -> bool:
         return int8_works(replace(problem, dtype=self.dtype))
 
-    def rest(self, compiled: bool, fp8: bool) -> float:
-        return self._rest(compiled, fp8)
+    def rest(self, compiled: bool, linears: str | None) -> float:
+        return self._rest(compiled, linears)
 
     def stock(self) -> float:
         return self._stock(self.work.grid.tokens)
@@ -87,7 +87,7 @@ class MeasuredCosts:
         q, k, v = torch.randn(3, 1, tokens, heads, work.head_dim, device=self.device, dtype=self.dtype)
         return self._time(partial(attend, q, k, v)) * work.heads / heads
 
-    def _time_rest(self, compiled: bool, fp8: bool) -> float:
+    def _time_rest(self, compiled: bool, linears: str | None) -> float:
         """The mean over all the model's blocks, from one of each kind."""
         work, preset = self.work, self.work.preset
         frames = max(1, min(work.grid.frames, _BLOCK_NUMBERS // (work.width * work.grid.tokens_per_frame)))
@@ -96,8 +96,8 @@ class MeasuredCosts:
         tokens, attention = short.grid().tokens, self._stock(short.grid().tokens)
 
         model = random_transformer(short, self.device, self.dtype)
-        if fp8:
-            quantize_linears(model, "fp8")
+        if linears:
+            quantize_linears(model, linears)
         inputs, total = random_inputs(short, model.config, self.device, self.dtype), 0.0
         with self._chosen_backend():
             for path, count in zip(work.family.block_paths, one_each, strict=True):

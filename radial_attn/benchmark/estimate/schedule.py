@@ -40,17 +40,19 @@ class Estimate:
     speedup_range: tuple[float, float] | None = None
 
 
-def estimate(work: Workload, costs: Costs, settings: Mapping[str, Settings], fp8: bool = False) -> list[Estimate]:
+def estimate(
+    work: Workload, costs: Costs, settings: Mapping[str, Settings], linears: str | None = None
+) -> list[Estimate]:
     """Stock eager diffusers, and then each of the named settings."""
     preset = work.preset
     calls = len(work.depths) * preset.steps * forwards_per_step(preset)
     attention = calls * costs.stock()
-    stock = attention + calls * costs.rest(False, False)
+    stock = attention + calls * costs.rest(False, None)
 
     def at(name: str, own: Settings, usual: str) -> Estimate:
         capped = with_usual_ceilings(own, work.grid.video_tokens, attrgetter(usual))
         mean, density, note = _mean_attention(work, costs, capped)
-        seconds = calls * (mean + costs.rest(own.compile, fp8))
+        seconds = calls * (mean + costs.rest(own.compile, linears))
         return Estimate(name, seconds, calls * mean, stock / seconds, density, note)
 
     rows = [Estimate("stock", stock, attention, 1.0)]

@@ -56,8 +56,8 @@ class Costs(Protocol):
     def has_int8(self, problem: Problem) -> bool:
         """Whether `int8` runs on the GPU."""
 
-    def rest(self, compiled: bool, fp8: bool) -> float:
-        """All of a block but its self-attention."""
+    def rest(self, compiled: bool, linears: str | None) -> float:
+        """All of a block but its self-attention. `linears` is a format of `quantize_linears`."""
 
     def stock(self) -> float:
         """Self-attention without the patch."""

@@ -114,18 +114,20 @@ class _VsaSelector(TrainedSelector):
     def _fine(self, q: Tensor, k: Tensor, v: Tensor, kept: Tensor, cubes: _Cubes, call: AttentionCall) -> Tensor:
         """Attention to the filled places of the kept cubes. `k` and `v` have an axis for the cubes."""
 
-        def over(some: slice, values: Tensor) -> tuple[Tensor, Tensor]:
+        def over(some: slice, values: Tensor, backend: str = call.backend) -> tuple[Tensor, Tensor]:
             keys = k[:, some].flatten(1, 2)
             layout = DeviceLayout(kept[..., some], q.shape[1], _BLOCK, keys.shape[1])
-            inputs = q, keys, values.flatten(1, 2), layout, None, call.scale, call.backend
+            inputs = q, keys, values.flatten(1, 2), layout, None, call.scale, backend
             out, lse = sparse_attention(*inputs, return_lse=True)
             return out, lse.transpose(1, 2)[..., None]
 
         full, edge = slice(self.full_cubes), slice(self.full_cubes, None)
         if self.full_cubes == self.cubes:
             return over(full, v)[0]
-        filled_share = over(edge, cubes.is_filled[edge].expand_as(v[:, edge]).to(v.dtype))[0][..., :1].clone()
-        edge_out, edge_lse = over(edge, v[:, edge])
+        # Dividing by the filled share magnifies rounding, so the cubes at the edges stay in 16 bits.
+        exact = "auto" if call.backend == "int8" else call.backend
+        filled_share = over(edge, cubes.is_filled[edge].expand_as(v[:, edge]).to(v.dtype), exact)[0][..., :1].clone()
+        edge_out, edge_lse = over(edge, v[:, edge], exact)
         if not self.full_cubes:
             return edge_out / filled_share
         full_out, full_lse = over(full, v[:, full])

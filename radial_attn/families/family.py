@@ -65,16 +65,16 @@ class Training:
     Attributes:
         pipeline: The class of the pipeline whose checkpoints can be trained.
         layers: A regular expression for the names of the attention projections that get the LoRA.
-        feed_forward: The same for the feed-forward layers, which `distill` trains too.
         conditions: Takes a pipeline, a caption and a device. Returns the transformer's conditioning arguments.
         normalize: Takes the VAE's config and its latents. Returns the latents scaled as the transformer expects.
+        feed_forward: Like `layers`, for any feed-forward layers that `distill` trains too.
     """
 
     pipeline: str
     layers: str
-    feed_forward: str
     conditions: Callable[[Any, str, torch.device], dict[str, Tensor]]
     normalize: Callable[[Any, Tensor], Tensor]
+    feed_forward: str = ""
 
 
 @dataclass(frozen=True)

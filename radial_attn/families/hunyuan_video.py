@@ -79,9 +79,9 @@ HUNYUAN_VIDEO = Family(
     training=Training(
         "HunyuanVideoPipeline",
         r"(single_)?transformer_blocks\.\d+\.attn\.(to_[qkv]|to_out\.0)",
-        r"(single_)?transformer_blocks\.\d+\.(ff\.net\.(0\.proj|2)|proj_mlp|proj_out)",
         _training_conditions,
         _normalize,
+        feed_forward=r"(single_)?transformer_blocks\.\d+\.(ff\.net\.(0\.proj|2)|proj_mlp|proj_out)",
     ),
     benchmark=Benchmark(1, _benchmark_conditions),  # it is guidance-distilled
 )

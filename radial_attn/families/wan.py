@@ -144,9 +144,9 @@ WAN = Family(
     training=Training(
         "WanPipeline",
         r"blocks\.\d+\.attn1\.(to_[qkv]|to_out\.0)",
-        r"blocks\.\d+\.ffn\.net\.(0\.proj|2)",
         _training_conditions,
         _normalize,
+        feed_forward=r"blocks\.\d+\.ffn\.net\.(0\.proj|2)",
     ),
     benchmark=Benchmark(2, _benchmark_conditions),
     token_arguments=("hidden_states", "temb"),

@@ -190,7 +190,9 @@ def _train(
 
 def _with_lora(job: TrainingJob) -> Any:
     model, options = load_model(job.checkpoint, job.expert, job.placement.dtype), job.options
-    layers = job.training.layers + (f"|{job.training.feed_forward}" if job.record.distilled else "")
+    layers = job.training.layers + (
+        f"|{job.training.feed_forward}" if job.record.distilled and job.training.feed_forward else ""
+    )
     add_lora(model, layers, options.rank, options.seed)
     if options.gradient_checkpointing:
         model.enable_gradient_checkpointing()

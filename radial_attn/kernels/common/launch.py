@@ -160,6 +160,17 @@ def suits_tma(tensor: Tensor) -> bool:
     )
 
 
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy of it from which Triton can load 16 bytes at a time.
+
+    Triton 3.6 compiles some kernels wrongly where they load a product's operand one element at a time.
+    """
+    if tensor.stride(-1) == 1 and not any(n % 16 for n in (tensor.data_ptr(), *tensor.stride()[:-1])):
+        return tensor
+    dim = tensor.shape[-1]
+    return tensor.new_zeros((*tensor.shape[:-1], pad_head_dim(dim)))[..., :dim].copy_(tensor)
+
+
 def tma_geometry(tensor: Tensor) -> tuple[list[int], list[int]]:
     """A `[batch, tokens, heads, dim]` tensor's shape and strides, in descriptor order: batch, heads, tokens, dim."""
     view = tensor.transpose(1, 2)

@@ -7,7 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from radial_attn.kernels.common.int8_products import tables_of
-from radial_attn.kernels.common.launch import SIZE_ARGUMENTS, Reordering, Tiles, new_lse, pad_head_dim, suits_tma
+from radial_attn.kernels.common.launch import (
+    SIZE_ARGUMENTS,
+    Reordering,
+    Tiles,
+    new_lse,
+    pad_head_dim,
+    with_aligned_rows,
+)
 from radial_attn.kernels.common.quantize import quantize_queries
 from radial_attn.kernels.common.quantize_values import quantize_keys_and_values
 from radial_attn.kernels.common.rows import (
@@ -199,9 +206,7 @@ def attention(
         return forward.attention(q, k, v, tiles, kv_lengths, scale, int8, build, reordering)
     batch, _, heads, dim = q.shape
     padded_dim = pad_head_dim(dim)
-    if int8 and not (suits_tma(q) and all(stride % 16 == 0 for stride in q.stride()[:3])):
-        # Triton 3.6 compiles the quantisation wrongly where it has to load Q one element at a time.
-        q = q.new_zeros((*q.shape[:3], padded_dim))[..., :dim].copy_(q)
+    q = with_aligned_rows(q) if int8 else q
     out, lse = q.new_empty(q.shape) if reordering is None else reordering.out, new_lse(q)
     keys, values, tables = quantize_keys_and_values(k, v, kv_lengths, tiles.width, padded_dim) if int8 else (k, v, ())
     use_tma = can_use_tma(arch, q, keys, values)

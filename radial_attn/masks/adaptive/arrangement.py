@@ -11,7 +11,15 @@ from torch import Tensor
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
-from radial_attn.kernels.common.launch import Reordering, Slope, Summaries, Tiles, clamp_lengths, pad_head_dim
+from radial_attn.kernels.common.launch import (
+    Reordering,
+    Slope,
+    Summaries,
+    Tiles,
+    clamp_lengths,
+    pad_head_dim,
+    with_aligned_rows,
+)
 from radial_attn.masks.adaptive import plain
 from radial_attn.masks.adaptive.kernels.method import (
     BLOCK,
@@ -168,6 +176,7 @@ def sort_tokens(q: Tensor, k: Tensor, length: Tensor | None, rule: AdaptiveRule,
     """Sort all heads of one item's `[tokens, heads, dim]` on the device."""
     from radial_attn.masks.adaptive.kernels.tree import find_orders
 
+    q, k = with_aligned_rows(q), with_aligned_rows(k)
     return find_orders(q, k, length, rule.sizes(len(q), len(k)), arch_of(q.device), scale)
 
 

@@ -21,7 +21,7 @@ from tests.contract import DEVICE, INTERPRETER_NOISE, Subject, available, length
 from tests.kernels.test_launches import launches  # noqa: F401
 
 pytestmark = INTERPRETER_NOISE
-LONG, SHORT = TokenGrid(21, 3600), TokenGrid(21, 1560)
+LONG, SHORT = TokenGrid(33, 3600), TokenGrid(21, 1560)
 
 
 @pytest.fixture(params=[Subject("int8", torch.bfloat16 if ON_GPU else torch.float16)], ids=["int8"])
@@ -59,6 +59,7 @@ def routes_on(monkeypatch, arch, grid=LONG, head_dim=128, has_int8=lambda proble
         (90, {"backend": "hopper"}, "hopper"),
         (90, {"head_dim": 64}, "hopper"),
         (90, {"grid": SHORT}, "hopper"),
+        (90, {"grid": TokenGrid(21, 3600)}, "hopper"),
         *((arch, {"head_dim": 64, "grid": SHORT}, "int8") for arch in (80, 86, 89, 120)),
         (89, {"backend": "triton"}, "triton"),
         (100, {}, "triton"),

@@ -78,7 +78,7 @@ if __name__ == "__main__":
     parser.add_argument("--sampling-steps", type=int, default=8)
     parser.add_argument("--videos", type=int, default=100)
     parser.add_argument("--held-out", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--learning-rate", type=float, default=0.002)
     parser.add_argument("--rank", type=int)
     given = parser.parse_args()

@@ -11,7 +11,7 @@ from radial_attn.cli.console import say, table
 from radial_attn.cli.flags import ATTENTION, DEVICE, JSON_FILE, QUALITY, RUN, parse_steps, pop_run_flags, preset_with
 from radial_attn.errors import InputError
 from radial_attn.families import PRESETS
-from radial_attn.generation.options import Dtype, Offload
+from radial_attn.generation.options import Dtype, Offload, check_linears
 from radial_attn.io.files import check_writable, write_json
 
 FORMAT_VERSION = 1
@@ -80,8 +80,7 @@ def estimate(
             f"estimate takes the name of a preset, not the checkpoint {model!r}; give its architecture, from "
             f"`radial-attn estimate --help`, unless it was trained with VSA or SLA, as FastWan was: {_UNMEASURED}"
         )
-    if int8 and fp8:
-        raise InputError("--int8-linears and --fp8-linears each choose how linear layers multiply; give one of them")
+    check_linears(int8_linears=int8, fp8_linears=fp8)
     linears = "int8" if int8 else "fp8" if fp8 else None
     preset = preset_with(model, pop_run_flags(flags))
     settings = _named_settings(parse_steps(flags))

@@ -110,8 +110,7 @@ class Options:
         check_numbers(self, positive_number, "step_cache")
         check_numbers(self, partial(whole_number, minimum=0), "seed")
         check_limits(self, seed=2**63 - 1, steps=_MAX_STEPS, strength=1, step_cache=1, fps=1000)
-        if len(given := [flag_name(name) for name in _LINEARS if getattr(self, name)]) > 1:
-            raise InputError(f"{given[0]} and {given[1]} each choose how linear layers multiply; give one of them")
+        check_linears(**{name: getattr(self, name) for name in _LINEARS})
         if fault := Prompt(self.negative_prompt or "").fault:
             raise InputError(f"cannot use --negative-prompt: {fault}")
         if self.save_calibration is None:
@@ -170,6 +169,11 @@ def check_numbers(options: object, check: Callable[[str, Any], object], *names: 
     for name in names:
         if (value := getattr(options, name)) is not None:
             vars(options)[name] = check(flag_name(name), value)
+
+
+def check_linears(**flags: bool) -> None:
+    if len(given := [flag_name(name) for name, is_given in flags.items() if is_given]) > 1:
+        raise InputError(f"{given[0]} and {given[1]} each choose how linear layers multiply; give one of them")
 
 
 def check_limits(options: object, **limits: float) -> None:

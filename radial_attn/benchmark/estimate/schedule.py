@@ -71,8 +71,9 @@ def estimate(
 def _mean_attention(work: Workload, costs: Costs, settings: Settings) -> tuple[float, float | None, str | None]:
     """The mean seconds of a call on the runtime's own routes, the density after the warm-up, and why there is none."""
     problem, is_hosts = Problem(costs.device, torch.bfloat16, work.head_dim), costs.dense_backend != "native"
-    machine = lambda name, _: costs.backend(name), costs.has_int8
-    routes = Routes.choose(work.grid, problem, work.is_padded, settings.mask, settings, *machine)
+    routes = Routes.choose(
+        work.grid, problem, work.is_padded, settings.mask, settings, lambda name, _: costs.backend(name), costs.has_int8
+    )
 
     @cache
     def seconds(route: Route) -> float:

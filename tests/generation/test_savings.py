@@ -9,6 +9,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 import radial_attn
 from radial_attn.errors import InputError
@@ -113,13 +114,21 @@ def test_each_of_them_is_in_a_batchs_names_and_records(generate):
         ("wan", "--fp8-linears --int8-linears", "--int8-linears and --fp8-linears each choose how"),
         ("wan", "--step-cache 0", "--step-cache must be a finite number above 0"),
         ("wan", "--step-cache 5", "--step-cache must be at most 1"),
-        ("wan", "--step-cache 0.1 --video clip.mp4", "does not call cache_context"),
         ("hunyuan15", "--step-cache 0.1", "does not know the blocks"),
         ("wan_vace", "--step-cache 0.1", "control twice"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weights_load(generate, media, model, flags, cause):
     generate(flags, model=model).assert_refused(cause)
+
+
+def test_the_step_cache_needs_a_pipeline_that_calls_cache_context(generate, media):
+    """Wan's video-to-video pipeline does so from diffusers 0.44 on."""
+    result = generate("--step-cache 0.1 --video clip.mp4", model="wan")
+    if Version(diffusers.__version__) < Version("0.44"):
+        result.assert_refused("does not call cache_context")
+    else:
+        assert result.status == 0
 
 
 def test_several_processes_take_no_step_cache():

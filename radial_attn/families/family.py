@@ -113,8 +113,9 @@ class Family:
         skipped_layers: Takes the arguments of `grid`. Returns the layers that skip attention on purpose.
         why_dense: Takes the arguments of `grid`. Returns a warning if this forward must run dense, or None.
         dtype_module: For a model that casts its latents, the path of a module whose `weight` has attention's dtype.
-        token_arguments: For `chunk_blocks`, the arguments of a block that may be `[batch, tokens, ...]`. The first
-            always is. Those that the block passes on to self-attention alone are left out.
+        can_chunk: Whether `chunk_blocks` lowers its peak memory.
+        token_arguments: If that takes running the block's own code on chunks, its arguments that may be
+            `[batch, tokens, ...]`. Those that it passes on to self-attention alone are left out.
 
     Raises:
         InputError: A path has no `*`, or `grid` is not a function.
@@ -142,6 +143,7 @@ class Family:
     skipped_layers: Callable[[Any, Mapping[str, Any]], Collection[int]] | None = None
     why_dense: Callable[[Any, Mapping[str, Any]], str | None] | None = None
     dtype_module: str | None = None
+    can_chunk: bool = False
     token_arguments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -29,5 +29,6 @@ FRAMEPACK = Family(
     text_padding="trimmed",  # with one prompt; a batch passes a key mask instead, which also works
     transformer_class="HunyuanVideoFramepackTransformer3DModel",
     unpadded_text=True,
+    can_chunk=True,
 )
 FAMILIES = (FRAMEPACK,)

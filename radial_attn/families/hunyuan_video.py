@@ -84,5 +84,6 @@ HUNYUAN_VIDEO = Family(
         feed_forward=r"(single_)?transformer_blocks\.\d+\.(ff\.net\.(0\.proj|2)|proj_mlp|proj_out)",
     ),
     benchmark=Benchmark(1, _benchmark_conditions),  # it is guidance-distilled
+    can_chunk=True,
 )
 FAMILIES = (HUNYUAN_VIDEO,)

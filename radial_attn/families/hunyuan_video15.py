@@ -29,5 +29,6 @@ HUNYUAN_VIDEO_15 = Family(
     transformer_class=_PRESET.transformer_class,
     presets=(_PRESET,),
     loading=Loading(tile_vae=True),
+    can_chunk=True,
 )
 FAMILIES = (HUNYUAN_VIDEO_15,)

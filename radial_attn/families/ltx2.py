@@ -94,5 +94,6 @@ LTX_2 = Family(
     loading=Loading(tile_vae=True, pipeline=_pipeline),
     skipped_layers=_skipped_layers,
     why_dense=_why_dense,
+    can_chunk=True,
 )
 FAMILIES = (LTX_2,)

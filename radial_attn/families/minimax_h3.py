@@ -36,5 +36,6 @@ MINIMAX_H3 = Family(
     loading=Loading(min_steps=2),
     unpadded_text=True,
     dtype_module="transformer_blocks.0.norm1",  # its latents stay in float32
+    can_chunk=True,
 )
 FAMILIES = (MINIMAX_H3,)

@@ -20,5 +20,6 @@ MOCHI = Family(
     transformer_class=_PRESET.transformer_class,
     presets=(_PRESET,),
     loading=Loading(tile_vae=True, min_steps=2),
+    can_chunk=True,
 )
 FAMILIES = (MOCHI,)

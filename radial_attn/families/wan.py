@@ -149,6 +149,7 @@ WAN = Family(
         feed_forward=r"blocks\.\d+\.ffn\.net\.(0\.proj|2)",
     ),
     benchmark=Benchmark(2, _benchmark_conditions),
+    can_chunk=True,
     token_arguments=("hidden_states", "temb"),
 )
 WAN_VACE = replace(

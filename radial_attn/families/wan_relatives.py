@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from radial_attn.families.family import Config, Family, leading_true, patch_grid, with_exact_frames
+from radial_attn.families.wan import WAN
 from radial_attn.grid import TokenGrid
 
 _ATTENTION = ("blocks.*.attn1",)
@@ -31,8 +32,9 @@ def _skyreels_grid(config: Config, inputs: Mapping[str, Any]) -> TokenGrid:
     return replace(grid, causal=chunk_frames * grid.tokens_per_frame) if chunk_frames > 1 else grid
 
 
+_CHUNKED: dict[str, Any] = {"can_chunk": True, "token_arguments": WAN.token_arguments}
 FAMILIES = (
-    Family("Wan Animate", _ATTENTION, _animate_grid, transformer_class="WanAnimateTransformer3DModel"),
+    Family("Wan Animate", _ATTENTION, _animate_grid, transformer_class="WanAnimateTransformer3DModel", **_CHUNKED),
     Family("SkyReels-V2", _ATTENTION, _skyreels_grid, transformer_class="SkyReelsV2Transformer3DModel"),
-    Family("ChronoEdit", _ATTENTION, _chronoedit_grid, transformer_class="ChronoEditTransformer3DModel"),
+    Family("ChronoEdit", _ATTENTION, _chronoedit_grid, transformer_class="ChronoEditTransformer3DModel", **_CHUNKED),
 )

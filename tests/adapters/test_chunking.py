@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 import radial_attn
 from radial_attn import InputError
-from radial_attn.adapters.diffusers import chunking
+from radial_attn.adapters.diffusers import chunked_layers
 from radial_attn.adapters.diffusers.chunking import chunk_blocks
 from tests import tiny
 from tests.adapters.features import first_block_cache, group_offload, load_lora
@@ -24,7 +24,7 @@ VIDEO = {"height": 64, "width": 96, "num_frames": 37}
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunking, "_FEWEST_TOKENS", 15)
+    monkeypatch.setattr(chunked_layers, "_FEWEST_TOKENS", 15)
 
 
 def tokens_seen_by(module):
@@ -135,8 +135,8 @@ def test_a_copy_runs_its_own_weights_in_chunks(duplicate):
 
 
 def test_what_cannot_be_chunked_is_refused_and_left_alone():
-    with pytest.raises(InputError, match="covers Wan and Wan VACE, not HunyuanVideoTransformer3DModel"):
-        chunk_blocks(tiny.hunyuan_transformer())
+    with pytest.raises(InputError, match=r"covers .*Wan VACE.*, not LTXVideoTransformer3DModel"):
+        chunk_blocks(tiny.ltx())
     pipe = tiny.wan22()
     first_block_cache(SimpleNamespace(transformer=pipe.transformer_2))
     with pytest.raises(InputError, match="before you turn on offloading or a step cache"):

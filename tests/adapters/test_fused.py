@@ -11,11 +11,11 @@ import pickle
 import accelerate
 import pytest
 import torch
-from diffusers.models.transformers import transformer_hunyuan_video, transformer_wan
+from diffusers.models.transformers import transformer_hunyuan_video, transformer_hunyuan_video15, transformer_wan
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import radial_attn
-from radial_attn.adapters.diffusers import chunking, stock_code
+from radial_attn.adapters.diffusers import chunked_layers, stock_code
 from radial_attn.adapters.linears.api import quantized
 from radial_attn.adapters.linears.fusing import fuse_blocks
 from tests import tiny
@@ -159,13 +159,13 @@ def test_a_block_with_other_code_runs_that(monkeypatch):
 
 @pytest.mark.parametrize("name", stock_code.CHECKSUMS)
 def test_this_diffusers_has_the_code_that_we_know(name):
-    kind = getattr(transformer_wan if name.startswith("Wan") else transformer_hunyuan_video, name)
+    kind = (vars(transformer_wan) | vars(transformer_hunyuan_video) | vars(transformer_hunyuan_video15))[name]
     assert stock_code.checksum(getattr(kind, "forward", kind.__call__).__code__) in stock_code.CHECKSUMS[name]
 
 
 @pytest.mark.parametrize("chunk_first", [True, False])
 def test_chunks_are_fused_and_undoing_them_leaves_the_fusion(monkeypatch, chunk_first):
-    monkeypatch.setattr(chunking, "_FEWEST_TOKENS", 15)
+    monkeypatch.setattr(chunked_layers, "_FEWEST_TOKENS", 15)
     model, run = build("wan-by-token")
     want, undo = run(model), radial_attn.chunk_blocks(model) if chunk_first else None
     fuse_blocks(model, CPU)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from radial_attn.adapters.diffusers import chunking
+from radial_attn.adapters.diffusers import chunked_layers, chunking
 from radial_attn.benchmark.denoising import random_inputs, random_transformer
 from radial_attn.benchmark.estimate.memory import GIB, MemoryModel
 from radial_attn.benchmark.estimate.workload import Workload
@@ -29,11 +29,15 @@ def test_it_lands_near_what_bench_measured(name, frames, stock, compiled):
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("wan2.1-14b", {"ffn_dim": 1024}), ("hunyuan", {"rope_axes_dim": (32, 112, 112), "mlp_ratio": 4})],
+)
 @torch.no_grad()
-def test_the_activations_are_what_the_allocator_sees(is_chunked, monkeypatch):
-    monkeypatch.setattr(chunking, "_FEWEST_TOKENS", 256)
-    preset, cpu = tiny_preset("wan2.1-14b"), torch.device("cpu")
-    config = {**preset.config, "num_attention_heads": 1, "attention_head_dim": 256, "ffn_dim": 1024, "num_layers": 2}
+def test_the_activations_are_what_the_allocator_sees(name, shape, is_chunked, monkeypatch):
+    monkeypatch.setattr(chunked_layers, "_FEWEST_TOKENS", 256)
+    preset, cpu = tiny_preset(name), torch.device("cpu")
+    config = {**preset.config, "num_attention_heads": 1, "attention_head_dim": 256, "num_layers": 2, **shape}
     preset = replace(preset, config=config, frames=29)
     model = random_transformer(preset, cpu, torch.float32)
     inputs = random_inputs(preset, model.config, cpu, torch.float32)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from diffusers.hooks.group_offloading import ModuleGroup
 
-from radial_attn.adapters.diffusers import chunking
+from radial_attn.adapters.diffusers import chunked_layers, chunking
 from radial_attn.generation.options import Offload
 from radial_attn.generation.request.placement import Placement
 from tests import tiny
@@ -16,7 +16,7 @@ from tests import tiny
 def test_both_experts_run_in_chunks(generate, monkeypatch):
     flags = "--steps 3 --flow-shift 1 --guidance 1"
     whole, run_next, blocks = generate(flags, model="wan22").frames, chunking._Relay.run_next, set()
-    monkeypatch.setattr(chunking, "_FEWEST_TOKENS", 2)
+    monkeypatch.setattr(chunked_layers, "_FEWEST_TOKENS", 2)
     monkeypatch.setattr(chunking._Relay, "run_next", lambda relay: blocks.add(relay.block) or run_next(relay))
     assert np.abs(generate(flags, model="wan22").frames.astype(int) - whole).max() <= 1 and len(blocks) == 4
 

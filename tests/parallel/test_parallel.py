@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import radial_attn
 from radial_attn import InputError
-from radial_attn.adapters.diffusers import chunking
+from radial_attn.adapters.diffusers import chunked_layers, chunking
 from radial_attn.parallel import Shards, ring_attention
 from tests import tiny
 from tests.adapters.oracle import ADAPTIVE, SPARSE, assert_same, expected, forward, generate, inputs_for
@@ -127,12 +127,12 @@ def lora_after_parallelize():
 
 
 def chunked_blocks():
-    model = tiny.wan_transformer()
-    want = expected(model, **ODD)
-    radial_attn.apply(model, **SPARSE)
-    radial_attn.parallelize(model)
-    with mock.patch.object(chunking, "_FEWEST_TOKENS", 167), chunking.chunk_blocks(model):
-        assert_same(forward(model, **ODD), want)  # the ranks with 334 tokens have two chunks, and the last has one
+    for model in (tiny.wan_transformer(), tiny.hunyuan_transformer()):
+        want = expected(model, **ODD)
+        radial_attn.apply(model, **SPARSE)
+        radial_attn.parallelize(model)
+        with mock.patch.object(chunked_layers, "_FEWEST_TOKENS", 167), chunking.chunk_blocks(model):
+            assert_same(forward(model, **ODD), want)  # the ranks with 334 tokens have two chunks, and the last has one
 
 
 def test_pipelines_equal_one_process(tmp_path):

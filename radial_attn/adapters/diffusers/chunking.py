@@ -1,9 +1,9 @@
-"""`chunk_blocks`: all of a block but its self-attention runs on up to four chunks of the tokens, in turn.
+"""`chunk_blocks`: a block makes its largest tensors for up to four chunks of the tokens, in turn.
 
-Outside self-attention, a block treats each token alone. So the block's own `forward` can run on a chunk, if its
-self-attention still sees every token. When one chunk reaches self-attention, it starts the next chunk from within that
-call, and waits. The last chunk runs attention for all, and the chunks then finish one by one, in reverse. Nothing is
-computed twice but the projections of the prompt, and no code of the model is repeated here.
+Most families need only `chunked_layers`. Wan's largest tensors are float32 sums in the block's own `forward`, so all of
+that runs on a chunk, and only its self-attention sees every token. When one chunk reaches self-attention, it starts the
+next chunk from within that call, and waits. The last chunk runs attention for all, and the chunks then finish one by
+one, in reverse. Nothing is computed twice but the projections of the prompt, and no code of the model is repeated here.
 """
 
 import copy
@@ -14,19 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from radial_attn.adapters.diffusers.chunked_layers import count_chunks, with_chunked_layers
 from radial_attn.adapters.diffusers.internals import has_step_cache, is_group_offloaded
 from radial_attn.adapters.diffusers.model_tree import find_modules, transformers_of
 from radial_attn.adapters.diffusers.own_forward import OwnForward, runs_class_forward
 from radial_attn.errors import InputError
 from radial_attn.families import FAMILIES, built_in_family
 
-# With four, self-attention is the peak of a block. More would only unpack and move the weights more often.
-_MOST_CHUNKS = 4
-_FEWEST_TOKENS = 8000  # in a chunk, so that its matrix products fill a GPU
-
 
 def chunk_blocks(pipe: Any) -> ExitStack:
-    """Lower a Wan model's peak memory, by running all of each block but its self-attention on chunks of the tokens.
+    """Lower a model's peak memory, by making the largest tensors of each block for one chunk of the tokens at a time.
 
     Call it before you turn on offloading or a step cache, and before or after `apply`. Forwards that are compiled, have
     gradients, or have fewer than 16,000 tokens run whole. So does a block with diffusers' leaf-level offloading, or
@@ -39,7 +36,7 @@ def chunk_blocks(pipe: Any) -> ExitStack:
         A context manager. Its exit, or its `close()`, undoes this.
 
     Raises:
-        InputError: The model is of another family, or a tool has already wrapped its blocks. It is left as it was.
+        InputError: The model's family is not covered, or a tool has wrapped its blocks. It is left as it was.
 
     Example:
         >>> with chunk_blocks(pipe):
@@ -47,8 +44,8 @@ def chunk_blocks(pipe: Any) -> ExitStack:
     """
     forwards = []
     for model in transformers_of(pipe) or [pipe]:
-        if (family := built_in_family(model)) is None or not family.token_arguments:
-            able = " and ".join(other.name for other in FAMILIES.values() if other.token_arguments)
+        if (family := built_in_family(model)) is None or not family.can_chunk:
+            able = ", ".join(other.name for other in FAMILIES.values() if other.can_chunk)
             raise InputError(f"chunk_blocks covers {able}, not {type(model).__name__}; leave it out")
         for blocks, path in zip(family.block_paths, (*family.attention, *family.side_attention), strict=True):
             attention = path.removeprefix(f"{blocks}.")
@@ -91,9 +88,11 @@ class ChunkedForward(OwnForward):
             return forward(self.module, *args, **kwargs)
         names = self.__signature__.parameters
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        tokens = given[self.arguments[0]].shape[1]
-        if (count := min(_MOST_CHUNKS, tokens // _FEWEST_TOKENS)) < 2 or self._has_layers_that_run_once():
+        tokens = given[next(iter(names))].shape[1]
+        if (count := count_chunks(tokens)) == 1 or self._has_layers_that_run_once():
             return forward(self.module, *args, **kwargs)
+        if not self.arguments:
+            return forward(with_chunked_layers(self.module), *args, **kwargs)
         chunks = [dict(given) for _ in range(count)]
         for name in self.arguments:
             if name in given and given[name].shape[1] == tokens:

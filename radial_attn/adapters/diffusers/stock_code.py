@@ -14,14 +14,16 @@ from torch.nn.modules import module as every_module
 
 from radial_attn.adapters.diffusers.own_forward import runs_class_forward
 
-# The `checksum` of each long function that we depend on, in diffusers 0.36 to 0.43. A release that changes one runs it
-# as it is, until someone has compared it with `linears/fused_forwards.py` and added its checksum here.
+# The `checksum` of each long function that we depend on, in diffusers 0.36 to 0.44. A release that changes one runs it
+# as it is, until someone has compared it with `linears/fused_forwards.py` and `chunked_layers.py`, and added it here.
 CHECKSUMS: dict[str, set[int]] = {
     "WanTransformerBlock": {0xDC7E31FF},
     "WanAttnProcessor": {0xADCE7326, 0x54426AA7},
     "HunyuanVideoTransformerBlock": {0xFF3A1FE2},
     "HunyuanVideoSingleTransformerBlock": {0x0634904D},
+    "HunyuanVideoTokenReplaceSingleTransformerBlock": {0xE690EB84},
     "HunyuanVideoAttnProcessor2_0": {0xD8A39132},
+    "HunyuanVideo15AttnProcessor2_0": {0xFF5E090B},
 }
 
 

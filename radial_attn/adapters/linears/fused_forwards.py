@@ -4,7 +4,6 @@ Each function computes what a module of diffusers does, to within rounding, and 
 returns None, with nothing done, if it would have to skip a layer that is hooked or unknown.
 """
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from radial_attn.adapters.diffusers.chunked_layers import gelu_after, with_norms
 from radial_attn.adapters.diffusers.stock_code import can_skip, stock_name
 
 Rotary = tuple[Tensor, Tensor]  # cosines and sines, each twice in a row
@@ -54,8 +54,8 @@ def wan_attention(
     def rotated(x: Tensor) -> Tensor:  # Wan's norm spans all heads, and `rms_rope1`'s only one
         return comfy_kitchen.apply_rope1(x.unflatten(2, (attn.heads, -1)), rotations).flatten(2)
 
-    stand_in = _with_norms(attn, lambda q: rotated(attn.norm_q(q)), lambda k: rotated(attn.norm_k(k)))
-    return type(attn).forward(stand_in, hidden_states, encoder_hidden_states, attention_mask, None, **kwargs)
+    forward = with_norms(attn, lambda q: rotated(attn.norm_q(q)), lambda k: rotated(attn.norm_k(k)))
+    return forward(hidden_states, encoder_hidden_states, attention_mask, None, **kwargs)
 
 
 def hunyuan_double_block(
@@ -103,11 +103,8 @@ def hunyuan_single_block(
     _, tokens, width = hidden_states.shape
     x = torch.cat([hidden_states, encoder_hidden_states], 1)
     normed, gate = block.norm(x, emb=temb)
-    wide = block.proj_mlp(normed)
     # Both branches write straight into the last layer's input, which diffusers concatenates.
-    joined = x.new_empty((*x.shape[:2], width + wide.shape[2]))
-    torch.ops.aten.gelu.out(wide, approximate=block.act_mlp.approximate, out=joined[..., width:])
-    del wide
+    joined = gelu_after(width, block.proj_mlp(normed), block.act_mlp)
     joined[:, :tokens, :width], joined[:, tokens:, :width] = block.attn(
         hidden_states=normed[:, :tokens],
         encoder_hidden_states=normed[:, tokens:],
@@ -136,8 +133,7 @@ def hunyuan_attention(
         image_rotary_emb = F.pad(cos, text, value=1), F.pad(sin, text)
     rotations = _rotations(image_rotary_emb, hidden_states.device)
     fused = (partial(comfy_kitchen.rms_rope1, freqs_cis=rotations, scale=n.weight, epsilon=n.eps) for n in norms)
-    stand_in = _with_norms(attn, *fused)
-    return type(attn).forward(stand_in, hidden_states, encoder_hidden_states, attention_mask, **kwargs)
+    return with_norms(attn, *fused)(hidden_states, encoder_hidden_states, attention_mask, **kwargs)
 
 
 def adaptive_norm(layer: Any, x: Tensor, *args: Any, emb: Tensor | None = None, **kwargs: Any) -> Any:
@@ -173,13 +169,6 @@ def _rotations(rotary: Rotary, device: torch.device) -> Tensor:
     """A 2 x 2 matrix for each token and pair of channels, in the shape that comfy-kitchen takes."""
     cos, sin = (half[..., ::2].to(device, torch.float32) for half in rotary)
     return torch.stack([cos, -sin, sin, cos], -1).view(len(cos) if cos.dim() == 4 else 1, -1, 1, cos.shape[-1], 2, 2)
-
-
-def _with_norms(attn: Any, norm_q: Any, norm_k: Any) -> Any:
-    """An attention module whose norms also rotate. Its own processor then runs, and is given no rotary embedding."""
-    stand_in = copy.copy(attn)  # it shares the layers, and leaves the module as other threads see it
-    vars(stand_in).update(norm_q=norm_q, norm_k=norm_k)
-    return stand_in
 
 
 FORWARDS: dict[str | None, Any] = {

@@ -94,7 +94,7 @@ class MemoryModel:
     def of(self, settings: Settings | None) -> Memory:
         """With these settings in `generate`, or with None in stock diffusers."""
         is_compiled = settings is not None and settings.compile
-        traced = self.activations(settings is not None and not is_compiled and bool(self.work.family.token_arguments))
+        traced = self.activations(settings is not None and not is_compiled and self.work.family.can_chunk)
         activations = traced.in_attention if is_compiled else traced.peak  # the compiler fuses what lies above that
         preset = self.work.preset
         attention = traced.qkv * (0 if settings is None else _extra_share(settings.filled_from(preset.settings)))

@@ -25,7 +25,7 @@ def load_pipeline(job: Job) -> Any:
         loading.after_loading(pipe, checkpoint.preset)
     if job.guider:
         pipe.guider = pipe.guider.new(enabled=True, **job.guider)  # a distilled checkpoint has it off
-    if checkpoint.family.token_arguments and not job.settings.compile:
+    if checkpoint.family.can_chunk and not job.settings.compile:
         chunk_blocks(pipe)
     load_loras(pipe, job.loras)
     savings.apply(pipe, job.placement)

@@ -1,4 +1,4 @@
-"""Wan's video is encoded while it is decoded: the same frames and the same file, and nothing left of a failure."""
+"""A video is encoded while it is decoded: the same frames and the same file, and nothing left of a failure."""
 
 import signal
 import subprocess
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanDecoder3d
+from PIL import Image
 
 from radial_attn import RadialError, generate
 from radial_attn.generation import api as generation
@@ -17,6 +18,7 @@ from radial_attn.io.video_writer import write_video
 from tests import tiny
 
 SIZE = {"height": 32, "width": 48, "frames": 9, "steps": 1, "pattern": "dense", "device": "cpu"}
+LATENT_CONCAT = {"image_condition_type": "latent_concat", "in_channels": 9, "guidance_embeds": False}
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +71,43 @@ def test_the_file_is_begun_early_and_is_that_of_all_frames_at_once(suffix, befor
     video = generate(output=f"a{suffix}", **SIZE)
     write_video(video.frames, whole := Path(f"whole{suffix}"), video.fps)
     assert len(drafts) == 1 and len(video.frames) == 9 and video.path.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("frames", "is_tiled", "lengths"),
+    [(9, True, [9]), (25, False, [13, 12]), (29, True, [13, 12, 4]), (33, False, [13, 12, 8])],
+)
+def test_hunyuans_frames_are_those_that_diffusers_blends(frames, is_tiled, lengths, device):
+    pipe, pieces = tiny.hunyuan().to(device), []
+    if is_tiled:
+        pipe.vae.enable_tiling(32, 32, tile_sample_stride_height=24, tile_sample_stride_width=24)
+
+    def video():
+        size = {"height": 32, "width": 48, "num_frames": frames, "prompt_template": tiny.HUNYUAN_TEMPLATE}
+        generator = torch.Generator().manual_seed(0)
+        return pipe("cat", **size, num_inference_steps=1, generator=generator, output_type="pt").frames[0]
+
+    expected, attributes = video(), set(vars(pipe.vae))
+    with taking_frames(pipe, torch.float32, pieces.append):
+        assert torch.equal(video(), expected)
+    assert [len(piece) for piece in pieces] == lengths and set(vars(pipe.vae)) == attributes
+    assert np.array_equal(np.concatenate(pieces), to_bytes(expected, torch.float32))
+
+
+@pytest.mark.parametrize(("name", "is_streamed"), [("hunyuan", True), ("kandinsky5", True), ("hunyuan-i2v", False)])
+@pytest.mark.filterwarnings("ignore:the prompt is too long")
+def test_other_models_files_are_those_of_all_frames_at_once(name, is_streamed, stand_in, saved, monkeypatch):
+    """The last model's pipeline drops the first frames that its VAE decodes, so its file is begun again."""
+    model, more = stand_in(name) if is_streamed else saved("hunyuan_i2v", **LATENT_CONCAT), {}
+    if not is_streamed:
+        Image.linear_gradient("L").save("a.png")
+        more = {"image": "a.png"}
+    begun = []
+    monkeypatch.setattr(generation, "write_video", lambda *args: begun.append(args[-1]) or write_video(*args))
+    video = generate("a cat", model=str(model), output="b.mp4", **{**SIZE, "frames": 29}, **more)
+    write_video(video.frames, whole := Path("whole.mp4"), video.fps)
+    assert video.path.read_bytes() == whole.read_bytes() and not list(Path().glob(".draft-*"))
+    assert (begun != [None]) == is_streamed
 
 
 def files():

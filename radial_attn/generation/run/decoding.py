@@ -1,7 +1,7 @@
 """From a VAE's output to frames of bytes, a few frames at a time where the VAE makes them so."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from radial_attn.errors import RadialError
 
 # These decode once, and return all that their VAE decodes.
-_STREAMING_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline", "WanVACEPipeline")
+_WAN_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline", "WanVACEPipeline")
 _FRAMES_AT_ONCE = 4
 
 
@@ -31,28 +31,69 @@ def to_bytes(video: Tensor, dtype: torch.dtype) -> np.ndarray:
 
 @contextmanager
 def taking_frames(pipe: Any, dtype: torch.dtype, on_frames: Callable[[np.ndarray], None]) -> Iterator[list[np.ndarray]]:
-    """Take the frames that Wan's decoder makes from each latent frame, and yield the list that they are added to.
+    """Give `on_frames` each few frames that the VAE has finished, and yield the list that they are added to.
 
-    The VAE is left none of them, so the pipeline returns a video of no frames. Other pipelines, and a VAE that decodes
-    in tiles, return their video as usual.
+    This covers Wan's VAE and HunyuanVideo's. If the pipeline still returns a video, that is the true one.
     """
     taken: list[np.ndarray] = []
-    vae = pipe.vae
-    if type(pipe).__name__ not in _STREAMING_PIPELINES or type(vae).__name__ != "AutoencoderKLWan":
-        yield taken
-        return
-    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
-    def take(decoder: Any, args: Any, output: Tensor) -> Tensor:
-        if vae.use_tiling:
-            return output
-        pixels = unpatchify(output, vae.config.patch_size or 1).clamp(-1, 1)
+    def take(pixels: Tensor) -> None:
         taken.append(to_bytes(pipe.video_processor.postprocess_video(pixels, output_type="pt")[0], dtype))
         on_frames(taken[-1])
+
+    with ExitStack() as stack:
+        if type(pipe.vae).__name__ == "AutoencoderKLWan" and type(pipe).__name__ in _WAN_PIPELINES:
+            stack.enter_context(_taking_from_wan(pipe.vae, take))
+        elif type(pipe.vae).__name__ == "AutoencoderKLHunyuanVideo":
+            stack.enter_context(_copying_from_hunyuan(pipe.vae, take))
+        yield taken
+
+
+@contextmanager
+def _taking_from_wan(vae: Any, take: Callable[[Tensor], None]) -> Iterator[None]:
+    """Unless the VAE runs in tiles, it is left no frames, which saves their memory. The pipeline then returns none."""
+    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+    def after_decoder(decoder: Any, args: Any, output: Tensor) -> Tensor:
+        if vae.use_tiling:
+            return output
+        take(unpatchify(output, vae.config.patch_size or 1).clamp(-1, 1))
         return output[:, :, :0]
 
     try:
-        with vae.decoder.register_forward_hook(take):
-            yield taken
+        with vae.decoder.register_forward_hook(after_decoder):
+            yield
     finally:
         vae.clear_cache()  # after an error it would hold gigabytes through a batch's next video
+
+
+@contextmanager
+def _copying_from_hunyuan(vae: Any, take: Callable[[Tensor], None]) -> Iterator[None]:
+    """This VAE decodes overlapping clips, and blends them only at the end. Here a copy of each is blended at once."""
+    stride, decode_in_tiles = vae.tile_sample_stride_num_frames, vae.tiled_decode
+    earlier: Tensor | None = None
+    is_in_tiles = False
+
+    def after_clip(clip: Tensor) -> None:
+        nonlocal earlier
+        if earlier is None:
+            earlier, finished = clip, stride + 1
+        else:
+            overlap = vae.tile_sample_min_num_frames - stride
+            earlier, finished = vae.blend_t(earlier, clip[:, :, 1:].clone(), overlap), stride
+        if earlier.shape[2]:  # the last clip may have only the frame that each later clip drops
+            take(earlier[:, :, :finished])
+
+    def tiled_decode(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_in_tiles
+        is_in_tiles = True
+        output = decode_in_tiles(*args, **kwargs)
+        after_clip(output[0])
+        return output
+
+    vae.tiled_decode = tiled_decode
+    try:
+        with vae.decoder.register_forward_hook(lambda _, args, clip: None if is_in_tiles else after_clip(clip)):
+            yield
+    finally:
+        del vae.tiled_decode

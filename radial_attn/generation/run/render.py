@@ -52,10 +52,16 @@ def render(
     if not decode:
         return Rendered(None, stopwatch.read())
     video = (output.get("videos") if is_modular(type(pipe)) else output.frames)[0]
-    streamed = len(video) == 0  # a decoder that ran out of memory midway has made the whole video again, in tiles
-    frames = np.concatenate(taken) if streamed else to_bytes(video, job.placement.dtype)
+    frames = to_bytes(video, job.placement.dtype) if len(video) else np.concatenate(taken)
     sound = _sound(pipe, output) if job.task.makes_sound else None
+    # A pipeline may drop frames after its VAE, and a decoder that ran out of memory midway starts again in tiles.
+    streamed = not len(video) or (sound is None and _are_pieces_of(taken, frames))
     return Rendered(frames, stopwatch.read(), sound, streamed)
+
+
+def _are_pieces_of(pieces: list[np.ndarray], frames: np.ndarray) -> bool:
+    ends = np.cumsum([len(piece) for piece in pieces[:-1]], dtype=int)
+    return bool(pieces) and all(map(np.array_equal, pieces, np.split(frames, ends)))
 
 
 def _sound(pipe: Any, output: Any) -> Sound | None:

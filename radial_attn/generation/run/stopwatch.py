@@ -20,7 +20,7 @@ class Seconds:
         first_step: The first denoising step, in which kernels are built and offloaded weights first move.
         later_steps: The rest of the denoising.
         compiling: The part of those two that `torch.compile` took.
-        decoding: The VAE, and turning its output into bytes. Wan's frames are encoded meanwhile.
+        decoding: The VAE, and turning its output into bytes. Frames that it finishes early are encoded meanwhile.
         writing: The wait for the file after the last frame is decoded.
     """
 

@@ -122,13 +122,18 @@ def test_what_cannot_work_is_refused_before_any_weights_load(generate, media, mo
     generate(flags, model=model).assert_refused(cause)
 
 
-def test_the_step_cache_needs_a_pipeline_that_calls_cache_context(generate, media):
-    """Wan's video-to-video pipeline does so from diffusers 0.44 on."""
-    result = generate("--step-cache 0.1 --video clip.mp4", model="wan")
+@pytest.mark.parametrize(("model", "flags"), [("wan", "--video clip.mp4"), ("hunyuan_i2v", "--image a.png")])
+def test_the_step_cache_needs_a_pipeline_that_calls_cache_context(generate, media, model, flags):
+    """These do so from diffusers 0.44 on."""
+    cached = generate("--steps 4 --step-cache 1", flags, model=model)
     if Version(diffusers.__version__) < Version("0.44"):
-        result.assert_refused("does not call cache_context")
+        cached.assert_refused("does not call cache_context")
     else:
-        assert result.status == 0
+        assert 0 < distance(cached, generate("--steps 4", flags, model=model)) < 20
+
+
+def test_kandinsky_is_refused_the_step_cache_that_would_fail_in_its_first_step(generate, stand_in):
+    generate("--step-cache 0.1", model=stand_in("kandinsky5")).assert_refused("leave out --step-cache")
 
 
 def test_several_processes_take_no_step_cache():

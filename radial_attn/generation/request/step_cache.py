@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from radial_attn.adapters.diffusers.model_tree import find_modules
 from radial_attn.errors import InputError
 from radial_attn.generation.loading.checkpoint import Checkpoint
 from radial_attn.generation.ranks import Ranks
@@ -27,8 +28,15 @@ def _why_not(checkpoint: Checkpoint, task: Task, ranks: Ranks) -> str | None:
         return f"diffusers' cache would add {checkpoint.family.name}'s control twice in a skipped step"
     if "cache_context" not in inspect.getsource(task.pipeline_class):
         return f"{task.pipeline_class.__name__} does not call cache_context, which diffusers' step cache needs"
-    try:
-        enable_step_cache(checkpoint.empty_transformer(), 1.0)
-    except (ValueError, AttributeError, IndexError):
+    if not _knows_blocks(checkpoint.empty_transformer(), checkpoint.family.block_paths[0]):
         return f"diffusers' cache does not know the blocks of {checkpoint.preset.transformer_class}"
     return None
+
+
+def _knows_blocks(transformer: Any, path: str) -> bool:
+    """The cache accepts Kandinsky's blocks, and then fails in their first call, because it reads `hidden_states`."""
+    try:
+        enable_step_cache(transformer, 1.0)
+    except (ValueError, AttributeError, IndexError):
+        return False
+    return "hidden_states" in inspect.signature(type(find_modules(transformer, path)[0]).forward).parameters

@@ -157,6 +157,15 @@ def test_a_block_with_other_code_runs_that(monkeypatch):
     assert distance(run(model), want) > 0.1
 
 
+def test_a_later_diffusers_is_not_slower_in_silence(monkeypatch, recwarn):
+    fuse_blocks(build("hunyuan-image")[0], CPU)
+    assert not [warning for warning in recwarn if "unfused" in str(warning.message)]
+    for name in ("WanTransformerBlock", "WanAttnProcessor"):
+        monkeypatch.setitem(stock_code.CHECKSUMS, name, {0})
+    with pytest.warns(UserWarning, match="changed WanAttnProcessor and WanTransformerBlock, whose arithmetic"):
+        radial_attn.quantize_linears(build("wan")[0], device="cpu")
+
+
 @pytest.mark.parametrize("name", stock_code.CHECKSUMS)
 def test_this_diffusers_has_the_code_that_we_know(name):
     kind = (vars(transformer_wan) | vars(transformer_hunyuan_video) | vars(transformer_hunyuan_video15))[name]

@@ -29,13 +29,24 @@ CHECKSUMS: dict[str, set[int]] = {
 
 def stock_name(part: Any) -> str | None:
     """The class of torch, diffusers or ours whose code a module or a processor has. None if that code is unknown."""
+    name, is_known = _code_of(part)
+    return name if is_known else None
+
+
+def is_changed(part: Any) -> bool:
+    """Whether it runs diffusers' own code for a class in `CHECKSUMS`, of a release that we do not know."""
+    name, is_known = _code_of(part)
+    return name is not None and not is_known
+
+
+def _code_of(part: Any) -> tuple[str | None, bool]:
     function = part.__class__.forward if isinstance(part, nn.Module) else part.__class__.__call__
     # `functools.wraps` copies a function's names, but not its globals.
     home = getattr(function, "__globals__", {}).get("__name__", "")
     if not home.startswith(("torch.nn.", "diffusers.models.", "radial_attn.adapters.linears.")):
-        return None
+        return None, False
     name = function.__qualname__.partition(".")[0]
-    return name if name not in CHECKSUMS or checksum(function.__code__) in CHECKSUMS[name] else None
+    return name, name not in CHECKSUMS or checksum(function.__code__) in CHECKSUMS[name]
 
 
 def can_skip(layer: Any, *names: str) -> bool:

@@ -1,5 +1,6 @@
 """When a quantised model's modules run `fused_forwards`, and when their own code."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeGuard
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from radial_attn.adapters.diffusers.model_tree import find_modules
 from radial_attn.adapters.diffusers.own_forward import set_forward
-from radial_attn.adapters.diffusers.stock_code import stock_name
+from radial_attn.adapters.diffusers.stock_code import is_changed, stock_name
 from radial_attn.adapters.linears.products import has_kitchen_kernels
 from radial_attn.backends.machine import working_on
 from radial_attn.families import built_in_family
@@ -25,10 +26,19 @@ def fuse_blocks(model: nn.Module, device: torch.device) -> None:
         return
     from radial_attn.adapters.linears.fused_forwards import FORWARDS
 
+    changed: set[str] = set()
     for block in (block for path in family.block_paths for block in find_modules(model, path)):
         for module in block.modules():
             if stock_name(module) in FORWARDS:
                 set_forward(module, partial(fused_or_stock, type(module).forward), is_block=module is block)
+            parts = module, getattr(module, "processor", None)
+            changed.update(part.__class__.__name__ for part in parts if part is not None and is_changed(part))
+    if changed:
+        warnings.warn(
+            f"this diffusers has changed {' and '.join(sorted(changed))}, whose arithmetic therefore runs unfused and "
+            "slower; upgrade radial-attn, or compile the model",
+            stacklevel=3,
+        )
 
 
 def fused_or_stock(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

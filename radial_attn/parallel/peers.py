@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
@@ -30,6 +31,12 @@ class Peers(NamedTuple):
         whole[self.own] = own
         dist.all_reduce(whole, group=self._group)  # adding zeros is exact, and the ranks' shares may be uneven
         return whole
+
+    def all_agree(self, flags: tuple[bool, ...], device: torch.device) -> tuple[bool, ...]:
+        """Whether each flag is true on every rank. The host waits for the answer."""
+        least = torch.tensor(flags, dtype=torch.int32, device=device)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._group)
+        return tuple(map(bool, least.tolist()))
 
     @property
     def _group(self) -> "dist.ProcessGroup":

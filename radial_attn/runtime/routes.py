@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from radial_attn.backends import choose_backend
+from radial_attn.backends import BACKENDS, choose_backend
 from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.errors import InputError
 from radial_attn.grid import TokenGrid, hides_keys
 from radial_attn.layout.block_layout import BlockLayout, block_shape
 from radial_attn.masks import FixedSelector, Mask, Selector, Use
 from radial_attn.masks.adaptive.precision import fastest_within, int8_works
+from radial_attn.parallel.peers import Peers
 from radial_attn.runtime.route import Route
 from radial_attn.runtime.schedule import Stage
 from radial_attn.runtime.settings import Settings
@@ -122,6 +123,27 @@ def on_ring(routes: Routes, problem: Problem) -> Routes:
         raise InputError("ring attention does not support causal chunks; set ring_degree to 1")
     dense = routes.dense if routes.dense.selector else _every_block(Route(routes.grid), choose_backend("auto", problem))
     return replace(routes, stock=dense, dense=dense)
+
+
+def agreed_among(peers: Peers, routes: Routes, problem: Problem) -> Routes:
+    """`routes`, without what another rank lacks. Ranks on different kinds of GPU may each have chosen their own.
+
+    Under a tolerance they exchange their errors in each sparse call, and once more in 8 bits, so those must match.
+    """
+    is_8_bit = routes.sparse.is_sparse and not BACKENDS[routes.sparse.backend].exact
+    own = not routes.no_gain, routes.warmup is not None, is_8_bit
+    shared = peers.all_agree(own, problem.device)
+    return routes if shared == own else _reduced(routes, problem, *shared)
+
+
+@lru_cache(maxsize=2)
+def _reduced(routes: Routes, problem: Problem, is_sparse: bool, has_warmup: bool, is_8_bit: bool) -> Routes:
+    if not is_sparse:
+        return routes.kept_dense("another rank's device gains nothing from sparse attention at this size")
+    sparse = routes.sparse
+    if not (is_8_bit or BACKENDS[sparse.backend].exact):
+        sparse = replace(sparse, backend=choose_backend("auto", problem.needing(Feature.ADAPTIVE)).name)
+    return replace(routes, sparse=sparse, warmup=routes.warmup if has_warmup else None)
 
 
 def _why_no_gain(selector: Selector, backend: Backend[Any], grid: TokenGrid, device: torch.device) -> str | None:

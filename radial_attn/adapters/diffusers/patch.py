@@ -31,7 +31,7 @@ from radial_attn.grid import TokenGrid
 from radial_attn.masks.support import PARALLELISM_OF_DIFFUSERS, RING_ATTENTION, Use, parallel_uses, why_unsupported
 from radial_attn.parallel import Shards
 from radial_attn.runtime.route import attention_dtype
-from radial_attn.runtime.routes import Routes, on_ring
+from radial_attn.runtime.routes import Routes, agreed_among, on_ring
 from radial_attn.runtime.tally import FinishedCall
 
 _STATE_VERSION = 3
@@ -210,15 +210,19 @@ class Patch:
             routes = self._kept_dense(routes, reason)
         if not is_alone:
             runtime.settings.check_support(*parallel_uses(ring_degree), selector=routes.selector)
+        peers = peers_of_diffusers(context, self.heads) if shards is None else shards.peers(self.heads)
         if ring_degree > 1:
             routes = on_ring(routes, Problem(device, dtype, self._head_dim))
+        elif peers is not None and runtime.settings.tolerance is not None:
+            own, routes = routes, agreed_among(peers, routes, Problem(device, dtype, self._head_dim))
+            if routes.no_gain and not own.no_gain:
+                runtime.warn(f"attention ran dense because {routes.no_gain}")
         dense_layers = runtime.settings.dense_layers or 0
         if not routes.no_gain and not runtime.settings.always_dense and all(s.depth < dense_layers for s in self.sites):
             runtime.warn(f"dense_layers={dense_layers} covers every layer; lower it to gain any speed")
 
         passes_layer = runtime.mask.needs_layer  # an opaque operator cannot take a module
         is_opaque, calls = family.unpadded_text and not gradients and not passes_layer, {}
-        peers = peers_of_diffusers(context, self.heads) if shards is None else shards.peers(self.heads)
         for site in self.sites:
             prefers_stock = chosen_backend(site.attention.processor) is not None
             route, record = runtime.start_call(routes, site.name, site.depth, prefers_stock)

@@ -1,7 +1,7 @@
 """When `backend="auto"` runs a call in 8 bits, and which backend then runs the heads that need 16.
 
 `auto` takes `int8` if the call's tolerance has room for its rounding, and if it is the faster on this GPU. The rule
-does not look at the number of heads, so all ranks of Ulysses choose alike.
+does not look at the number of heads, so ranks of Ulysses with the same GPU choose alike.
 """
 
 import math

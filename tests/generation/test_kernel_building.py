@@ -55,6 +55,23 @@ def test_it_rehearses_before_it_returns_and_then_calls_for_real_even_after_an_er
     assert seen == [True, False]
 
 
+def test_a_refusal_does_not_wait_for_the_compilers(monkeypatch):
+    refused, compiled, seen = threading.Event(), threading.Event(), []
+
+    def rehearse(call):
+        call()
+        seen.append(refused.wait(30))
+        compiled.set()
+
+    monkeypatch.setattr(kernel_building, "rehearse", rehearse)
+    monkeypatch.setattr(kernel_building, "attend_noise", lambda _: seen.append("call"))
+    with pytest.raises(ValueError, match="no such LoRA"), kernel_building.building_kernels() as start:
+        start(SimpleNamespace(placement=SimpleNamespace(device=torch.device("cuda"))))
+        raise ValueError("no such LoRA")
+    refused.set()
+    assert compiled.wait(30) and seen == ["call", True]
+
+
 @pytest.mark.gpu
 def test_denoising_builds_no_adaptive_kernel(generate, saved, monkeypatch):
     import triton

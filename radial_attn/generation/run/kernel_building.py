@@ -19,16 +19,21 @@ from radial_attn.runtime.routes import Routes
 @contextmanager
 def building_kernels() -> Iterator[Callable[[AttentionWork], None]]:
     """Yield a function that starts the building, and wait on exit. Errors are left for the real call to raise."""
-    with ThreadPoolExecutor(1) as pool:
+    pool = ThreadPoolExecutor(1)
 
-        def start(work: AttentionWork) -> None:
-            if work.placement.device.type == "cuda":
-                queued = Event()
-                pool.submit(rehearse, partial(_queue_kernels, work, queued)).add_done_callback(lambda _: queued.set())
-                pool.submit(attend_noise, work)  # loads the kernels, and lets each backend pass its trial
-                queued.wait()  # imports would compete for Python's lock, and hold back the slowest kernels
+    def start(work: AttentionWork) -> None:
+        if work.placement.device.type == "cuda":
+            queued = Event()
+            pool.submit(rehearse, partial(_queue_kernels, work, queued)).add_done_callback(lambda _: queued.set())
+            pool.submit(attend_noise, work)  # loads the kernels, and lets each backend pass its trial
+            queued.wait()  # imports would compete for Python's lock, and hold back the slowest kernels
 
+    try:
         yield start
+    except BaseException:  # a refusal does not wait for the compilers, which finish in the background
+        pool.shutdown(wait=False, cancel_futures=True)
+        raise
+    pool.shutdown()
 
 
 def _queue_kernels(work: AttentionWork, queued: Event) -> None:

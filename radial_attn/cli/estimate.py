@@ -149,9 +149,9 @@ def _print_memory(conditions: str, memories: dict[str, dict[str, float | None]])
     cells = [(name, *("-" if gib is None else f"{gib:.1f}" for gib in own.values())) for name, own in memories.items()]
     typer.echo(table(f"\nPeak GiB on the GPU, with {conditions}", [("", *memories["stock"]), *cells], {}))
     typer.echo(_MEMORY_BASIS)
-    if (decoding := memories["stock"]["decoding"]) is None:
+    if memories["stock"]["decoding"] is None:
         typer.echo("This model's decoder has not been measured, and is left out of the peak.")
-    elif any(own["peak"] == decoding for own in memories.values()):
+    elif any(own["peak"] == own["decoding"] for own in memories.values()):
         typer.echo("Decoding sets the peak. If it does not fit, generate decodes in tiles, which need less.")
 
 

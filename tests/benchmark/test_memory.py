@@ -51,6 +51,13 @@ def test_the_activations_are_what_the_allocator_sees(name, shape, is_chunked, mo
     assert memory.transformer == sum(weight.nbytes for weight in model.parameters())
 
 
+@pytest.mark.parametrize(("bits", "vae", "measured"), [(16, torch.float32, 43.8), (8, torch.bfloat16, 22.3)])
+def test_it_lands_near_what_generate_measured(bits, vae, measured):
+    """The GiB are from docs/performance.md. That run's text encoder had one layer, so it is left out here."""
+    memory = MemoryModel(Workload.of(PRESETS["wan2.1-14b"]), "none", bits, vae).of(Settings(quality="balanced"))
+    assert memory.peak - 5.68e9 * 2 / GIB == pytest.approx(measured, rel=0.02)
+
+
 def test_each_offloading_keeps_less_and_the_stages_share_the_weights():
     work = Workload.of(PRESETS["wan2.2-a14b"])
     none, model, group, sequential = (MemoryModel(work, how, 8) for how in ("none", "model", "group", "sequential"))

@@ -26,17 +26,17 @@ class _Parts(NamedTuple):
 
     Attributes:
         text_encoders: Their parameters, and `vae` likewise.
-        decoder: By the bytes of the VAE's dtype, the bytes for each pixel of a frame, if that has been measured.
+        decoder: By the bytes of the VAE's dtype, its GiB at 720p in diffusers and in `generate`, if they are measured.
         timestep_by_token: Whether the pipeline gives each token a timestep.
     """
 
     text_encoders: float
     vae: float
-    decoder: dict[int, float] | None = None
+    decoder: dict[int, tuple[float, float]] | None = None
     timestep_by_token: bool = False
 
 
-_WAN_DECODER = {4: 21 * GIB / (720 * 1280), 2: 9 * GIB / (720 * 1280)}
+_WAN_DECODER = {4: (21.0, 16.2), 2: (9.0, 8.1)}
 _PARTS = {  # by the family and its VAE's spatial stride
     ("Wan", 8): _Parts(5.68e9, 0.127e9, _WAN_DECODER),
     ("Wan", 16): _Parts(5.68e9, 0.705e9, timestep_by_token=True),
@@ -102,7 +102,9 @@ class MemoryModel:
         denoising = for_denoising + max(activations, traced.in_attention + attention)
         decoding = None
         if self._parts.decoder is not None:
-            decoding = for_decoding + self._parts.decoder[self.vae_dtype.itemsize] * preset.height * preset.width
+            stock, ours = self._parts.decoder[self.vae_dtype.itemsize]
+            at_720p = (stock if settings is None else ours) * GIB
+            decoding = for_decoding + at_720p * preset.height * preset.width / (720 * 1280)
         return Memory(
             for_denoising / GIB,
             activations / GIB,

@@ -18,8 +18,25 @@ def works():
 
 def turn_on():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    if version("triton").startswith("3.8."):  # that of CI; these are private parts, which other releases change
+    # These patch private parts, which other releases change.
+    if version("triton").startswith(("3.8.", "3.9.")):
         _speed_up()
+    if version("triton").startswith("3.9."):
+        _type_comparisons()
+
+
+def _type_comparisons():
+    """It gives a comparison its operands' type. A scalar one then broadcasts to integers, which no mask may be."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*args):
+        result = binary_op(*args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    InterpreterBuilder.binary_op = typed
 
 
 def _speed_up():

@@ -147,10 +147,17 @@ def test_what_cannot_be_chunked_is_refused_and_left_alone():
 
 
 @pytest.mark.gpu
-def test_a_full_size_block_needs_less_memory_on_a_gpu(monkeypatch):
+@pytest.mark.parametrize(
+    ("build", "shape", "share"),
+    [
+        (tiny.wan_transformer, {"num_attention_heads": 40, "ffn_dim": 13824}, 0.85),
+        (tiny.hunyuan_transformer, {"num_attention_heads": 24, "mlp_ratio": 4.0}, 0.6),
+    ],
+    ids=["wan", "hunyuan"],
+)
+def test_a_full_size_block_needs_less_memory_on_a_gpu(build, shape, share, monkeypatch):
     monkeypatch.undo()
-    model = tiny.wan_transformer(num_attention_heads=40, attention_head_dim=128, ffn_dim=13824, num_layers=1)
-    model.to("cuda", torch.bfloat16)
+    model = build(attention_head_dim=128, num_layers=1, **shape).to("cuda", torch.bfloat16)
 
     def run():
         torch.cuda.reset_peak_memory_stats()
@@ -162,4 +169,4 @@ def test_a_full_size_block_needs_less_memory_on_a_gpu(monkeypatch):
     got, chunked = run()
     print(f"{whole / 2**30:.2f} GiB whole, {chunked / 2**30:.2f} in chunks; the same bits: {torch.equal(got, want)}")
     assert_same(got, want, 3e-3)
-    assert chunked < 0.85 * whole
+    assert chunked < share * whole

@@ -16,6 +16,19 @@ NO_LENGTH = {"max_sequence_length": None}
 TWO_PROMPTS = {"prompt": ["a cat", "a dog on a long road"]}
 
 
+def encoding_once(pipe):
+    """Every run encodes the same pictures, which takes longer than the rest, so the VAE's results are kept."""
+    encode, results = pipe.vae.encode, {}
+
+    def encode_once(pixels, **options):
+        key = pixels.numpy().tobytes()
+        results[key] = results.get(key) or encode(pixels, **options)
+        return results[key]
+
+    pipe.vae.encode = encode_once
+    return pipe
+
+
 def hunyuan15():
     pipe = tiny.hunyuan15()
     pipe.tokenizer_max_length, pipe.tokenizer_2_max_length, pipe.vision_num_semantic_tokens = 40, 8, 9
@@ -58,6 +71,7 @@ CASES = {
         layout(FRAME, decay=1, text_first=True),
     ),
 }
+CASES = {name: (lambda build=build: encoding_once(build()), *rest) for name, (build, *rest) in CASES.items()}
 
 
 class Block(torch.nn.Module):

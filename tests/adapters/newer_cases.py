@@ -7,7 +7,7 @@ import torch
 import radial_attn
 from radial_attn import TokenGrid
 from tests import tiny, tiny_newer
-from tests.adapters.cases import LTX_SIZE, PICTURE
+from tests.adapters.cases import LTX_SIZE, PICTURE, encoding_once
 from tests.adapters.oracle import FRAME, FRAMES, SIZE
 
 PLAIN = {**SIZE, "max_sequence_length": 24}
@@ -106,18 +106,8 @@ NEWER_CASES = {
 
 
 def case(name):
-    """Every run encodes the same pictures, which takes longer than the rest, so the VAE's results are kept."""
     build, arguments, grid = NEWER_CASES[name]
-    pipe, results = build(), {}
-    encode = pipe.vae.encode
-
-    def encode_once(pixels, **options):
-        key = pixels.numpy().tobytes()
-        results[key] = results.get(key) or encode(pixels, **options)
-        return results[key]
-
-    pipe.vae.encode = encode_once
-    return pipe, arguments() if callable(arguments) else arguments, grid
+    return encoding_once(build()), arguments() if callable(arguments) else arguments, grid
 
 
 def radial(grid):

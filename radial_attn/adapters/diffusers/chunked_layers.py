@@ -62,10 +62,10 @@ def _attend(attn: Any, *args: Any, image_rotary_emb: tuple[Tensor, Tensor] | Non
     def normalize_and_rotate(norm: nn.Module, x: Tensor) -> Tensor:
         def of_chunk(chunk: slice) -> Tensor:
             normed, angles = norm(x[:, chunk]), (cos[chunk], sin[chunk])
-            if video := len(angles[0]):  # in a single block the text follows, and is not rotated
-                rotated = apply_rotary_emb(normed[:, :video], angles, sequence_dim=1)
-                return torch.cat([rotated, normed[:, video:]], 1)
-            return normed
+            if not (video := len(angles[0])):  # in a single block the text follows, and is not rotated
+                return normed
+            rotated: Any = apply_rotary_emb(normed[:, :video], angles, sequence_dim=1)
+            return rotated if video == normed.shape[1] else torch.cat([rotated, normed[:, video:]], 1)
 
         return _by_chunks(of_chunk, x.shape[1])
 

@@ -132,6 +132,11 @@ def test_the_step_cache_needs_a_pipeline_that_calls_cache_context(generate, medi
         assert 0 < distance(cached, generate("--steps 4", flags, model=model)) < 20
 
 
+def test_a_modular_pipeline_is_refused_the_step_cache(generate, stand_in):
+    result = generate("--step-cache 0.1 --height 64 --width 64 --frames 124", model=stand_in("minimax-h3"))
+    result.assert_refused("does not call cache_context")
+
+
 def test_kandinsky_is_refused_the_step_cache_that_would_fail_in_its_first_step(generate, stand_in):
     generate("--step-cache 0.1", model=stand_in("kandinsky5")).assert_refused("leave out --step-cache")
 

@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import accelerate
 import diffusers
 import peft
 import pytest
@@ -29,6 +30,11 @@ def load_lora(pipe):
 def group_offload(pipe, device="cpu", **options):
     with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device(device)):  # older releases ask
         pipe.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1, **options)
+
+
+def sequential_offload(pipe):
+    # What `enable_sequential_cpu_offload` calls. That method names the device "cpu:0", on which accelerate fails.
+    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
 
 
 def first_block_cache(pipe):

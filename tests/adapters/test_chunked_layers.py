@@ -14,9 +14,9 @@ from radial_attn.families import PRESETS, family_of
 from tests import tiny
 from tests.adapters import newer_cases
 from tests.adapters.cases import CASES
-from tests.adapters.features import first_block_cache, group_offload, load_lora
+from tests.adapters.features import first_block_cache, group_offload, load_lora, sequential_offload
 from tests.adapters.oracle import SPARSE, assert_same, distance, forward, generate, untimed
-from tests.adapters.test_chunking import SMALL, VIDEO, sequential_offload, small_chunks, tokens_seen_by  # noqa: F401
+from tests.adapters.test_chunking import SMALL, VIDEO, small_chunks, tokens_seen_by  # noqa: F401
 
 BATCH = {**SMALL, "text": (3, 20)}
 

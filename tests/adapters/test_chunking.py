@@ -4,7 +4,6 @@ import copy
 import pickle
 from types import SimpleNamespace
 
-import accelerate
 import diffusers
 import pytest
 import torch
@@ -15,7 +14,7 @@ from radial_attn import InputError
 from radial_attn.adapters.diffusers import chunked_layers
 from radial_attn.adapters.diffusers.chunking import chunk_blocks
 from tests import tiny
-from tests.adapters.features import first_block_cache, group_offload, load_lora
+from tests.adapters.features import first_block_cache, group_offload, load_lora, sequential_offload
 from tests.adapters.oracle import SPARSE, assert_same, distance, expected, forward, generate, inputs_for, untimed
 
 SMALL = {"frames": 3, "rows": 7, "columns": 11}  # 231 tokens, which four chunks cannot share evenly
@@ -60,10 +59,6 @@ def test_short_clips_and_gradients_run_whole():
     forward(model, frames=1, rows=1, columns=29)
     model(**inputs_for(model, **SMALL)).sample.sum().backward()
     assert seen == [29, 231]
-
-
-def sequential_offload(pipe):
-    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("feature", [load_lora, group_offload, sequential_offload, first_block_cache])

@@ -8,14 +8,20 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import accelerate
 import diffusers
 import pytest
 import torch
 
 import radial_attn
 from tests import tiny
-from tests.adapters.features import either_order, first_block_cache, group_offload, load_lora, set_up
+from tests.adapters.features import (
+    either_order,
+    first_block_cache,
+    group_offload,
+    load_lora,
+    sequential_offload,
+    set_up,
+)
 from tests.adapters.oracle import (
     SPARSE,
     assert_same,
@@ -53,11 +59,6 @@ def unload_lora(pipe):
 def quantise(pipe):
     quantization = pytest.importorskip("torchao.quantization")
     quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig())
-
-
-def sequential_offload(pipe):
-    # What `enable_sequential_cpu_offload` calls. That method names the device "cpu:0", on which accelerate fails.
-    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
 
 
 FEATURES = {

@@ -8,7 +8,6 @@ import functools
 import inspect
 import pickle
 
-import accelerate
 import pytest
 import torch
 from diffusers.models.transformers import transformer_hunyuan_video, transformer_hunyuan_video15, transformer_wan
@@ -19,7 +18,7 @@ from radial_attn.adapters.diffusers import chunked_layers, stock_code
 from radial_attn.adapters.linears.api import quantized
 from radial_attn.adapters.linears.fusing import fuse_blocks
 from tests import tiny
-from tests.adapters.features import first_block_cache, group_offload, load_lora
+from tests.adapters.features import first_block_cache, group_offload, load_lora, sequential_offload
 from tests.adapters.oracle import SPARSE, assert_same, distance, generate, inputs_for
 
 pytest.importorskip("comfy_kitchen")
@@ -182,10 +181,6 @@ def test_chunks_are_fused_and_undoing_them_leaves_the_fusion(monkeypatch, chunk_
         assert_same(run(model), want)
         assert fused_calls(run, model) == (8, 4)
     assert fused_calls(run, model) == (4, 4)
-
-
-def sequential_offload(pipe):
-    accelerate.cpu_offload(pipe.transformer, CPU)
 
 
 @pytest.mark.parametrize("feature", [load_lora, group_offload, sequential_offload, first_block_cache])

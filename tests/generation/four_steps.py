@@ -1,14 +1,31 @@
 """What the tests of the four-step recipes share."""
 
+import gc
 import os
 import re
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 from tests.published import hub_folder
 
 RECIPES = Path(__file__).parents[2] / "models"
 CAP = 22 * 2**30  # a 24 GB card also holds the CUDA context and a desktop
+
+
+@contextmanager
+def gpu_memory_capped(cap=CAP):
+    """Torch may reserve this many bytes, and counts its peaks afresh."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, cap / torch.cuda.mem_get_info()[1]))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def command_line(recipe, folder):

@@ -13,9 +13,9 @@ from radial_attn.adapters.linears.api import block_linears
 from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import wan_name
-from tests.generation.four_steps import CAP, command_line, in_hub_cache, warnings_of
+from tests.generation.four_steps import CAP, command_line, gpu_memory_capped, in_hub_cache, warnings_of
 from tests.published import PUBLISHED, cache_stand_in
-from tests.single_files import finish_gguf
+from tests.single_files import QUANTIZERS, finish_gguf, write_quantized
 
 Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 
@@ -85,20 +85,37 @@ def test_it_gives_each_expert_two_of_the_loras_four_steps(recipe, offload_anywhe
     assert result.frames.std() > 0 and not warnings_of(result)
 
 
-@pytest.mark.gpu
-@pytest.mark.slow
-def test_its_peak_memory_suits_a_24_gb_card(recipe, capsys):
+def with_full_size_vae():
     pipe = tiny.wan22()
     pipe.vae = diffusers.AutoencoderKLWan()
     text = transformers.UMT5Config(vocab_size=260, d_model=4096, num_layers=1)
     pipe.text_encoder = transformers.UMT5EncoderModel(text)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))
-    try:
-        result = recipe(PRESETS["wan2.2-a14b"].config, pipe)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    return pipe
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_its_peak_memory_suits_a_24_gb_card(recipe, capsys):
+    with gpu_memory_capped():
+        result = recipe(PRESETS["wan2.2-a14b"].config, with_full_size_vae())
     with capsys.disabled():
         print(f"\n{result.out}Peak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB allocated")
     assert result.frames.shape == (81, 720, 1280, 3) and torch.cuda.max_memory_reserved() <= CAP
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_from_8_bit_files_it_runs_in_11_gib(recipe, capsys, monkeypatch):
+    """The GPU holds only two blocks at a time, so four of them stand for an expert's forty."""
+    config = {**PRESETS["wan2.2-a14b"].config, "num_layers": 4}
+    weights = diffusers.WanTransformer3DModel(**config).bfloat16().state_dict()
+    monkeypatch.setitem(QUANTIZERS["int8"][1], "convrot_groupsize", 256)  # as in the published files
+    for kind in ("int8", "fp8"):
+        write_quantized(weights, f"{kind}.safetensors", kind)
+    files = "--transformer int8.safetensors --transformer-2 fp8.safetensors"
+    with gpu_memory_capped(11 * 2**30):
+        result = recipe(config, with_full_size_vae(), files, "--density 0.15 --warmup-density 0.5")
+    peak, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
+    with capsys.disabled():
+        print(f"\n{result.out}{result.err}Peak: {peak:.1f} GiB allocated, {reserved:.1f} reserved")
+    assert result.frames.shape == (81, 720, 1280, 3) and reserved <= 11

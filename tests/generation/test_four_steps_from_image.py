@@ -1,6 +1,5 @@
 """The image-to-video recipe, from files in ComfyUI's layout alone, against the same weights in a diffusers folder."""
 
-import gc
 import shutil
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from radial_attn.families import PRESETS
 from tests import tiny
 from tests.authors import as_authors, wan_name
 from tests.generation.clips import distance
-from tests.generation.four_steps import CAP, command_line, in_hub_cache, warnings_of
+from tests.generation.four_steps import command_line, gpu_memory_capped, in_hub_cache, warnings_of
 from tests.generation.weights import SCALED, TOKENIZER, stored_once
 from tests.published import PUBLISHED, cache_stand_in
 
@@ -98,14 +97,8 @@ def test_at_full_width_on_a_gpu(runs, capsys):
     stripes = np.indices((720, 1280, 3)).sum(0) // 5 % 256
     Image.fromarray(stripes.astype(np.uint8)).save("a.png")
     run = runs(full_width(), "--image a.png")
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))
-    try:
+    with gpu_memory_capped():
         result, peak = run(), torch.cuda.max_memory_allocated()
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     want = run(from_folder=True)
     apart, rounding, without_lora = (
         distance(other, want)

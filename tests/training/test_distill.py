@@ -25,7 +25,7 @@ from radial_attn.training.options import DistillOptions
 from radial_attn.training.prompts import read_takes
 from radial_attn.training.sampling import seeded
 from tests import tiny
-from tests.generation.four_steps import CAP
+from tests.generation.four_steps import gpu_memory_capped
 from tests.training.test_finetune import LORA, weights
 
 SIZE = {"height": 128, "width": 128, "frames": 21}  # three blocks of tokens
@@ -225,12 +225,8 @@ def test_wan_1_3b_fits_a_24_gb_card(distill, cli, capsys):
         transformers.UMT5Config(vocab_size=260, d_model=4096, num_layers=1)
     )
     pipe.save_pretrained("wan")
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, CAP / torch.cuda.mem_get_info()[1]))
-    try:
+    with gpu_memory_capped():
         result = cli("distill --prompt-file prompts.txt --model wan --videos 1 --sampling-steps 2 --steps 3")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     with capsys.disabled():
         print(f"\n{result.out}")
     assert result.status == 0 and "480x832x81" in result.out and "180 of 180 calls ran sparse" in result.out, result.err

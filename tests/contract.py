@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Kernels that no backend's name reaches here: what `int8` runs on GPUs other than Hopper, and the Gluon build.
 HIDDEN = "portable-int8", "portable-gluon", "portable-gluon-int8"
 BUDGETS = {"portable-int8": 0.025, "portable-gluon-int8": 0.025, "sage": 0.05}
-BUDGETS["int8"] = 0.02 if arch_of(DEVICE) == 90 else BUDGETS["portable-int8"]  # on Hopper, V keeps 16 bits
+BUDGETS["int8"] = BUDGETS["sage" if arch_of(DEVICE) == 90 else "portable-int8"]  # on Hopper, V is fp8
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 # These go through the code that `triton` in float16 does, but for their loads and products.
 SLOW_IN_THE_INTERPRETER = ("int8", torch.float16), ("triton", torch.float32)

@@ -1,6 +1,6 @@
 """Our kernels in 8 bits: the Hopper one where it runs, otherwise the portable one.
 
-Both round Q and K. The portable one also rounds V and the softmax's weights, which on Hopper costs more than it saves.
+Both round Q and K to int8. V and the softmax's weights are fp8 in the Hopper one, and int8 in the portable one.
 """
 
 import warnings

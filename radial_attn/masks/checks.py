@@ -5,10 +5,22 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The relative error that rounding alone gives a call: by the name of its dtype, and on an 8-bit backend.
-ROUNDING, ROUNDING_IN_8_BITS = {"bfloat16": 0.002, "float16": 0.0003}, 0.008
-# 8 bits cannot hold a tolerance below this on a head that is like noise, and such heads run dense.
-LEAST_TOLERANCE_ON_NOISE = 0.02
+# The relative error that rounding alone gives a call, by the name of its dtype.
+ROUNDING = {"bfloat16": 0.002, "float16": 0.0003}
+
+
+class Int8Rounding(NamedTuple):
+    """The relative error of the `int8` backend, with a margin."""
+
+    usual: float
+    on_noise: float  # heads that are like noise run dense
+
+
+WITH_INT8_VALUES, WITH_FP8_VALUES = Int8Rounding(0.008, 0.02), Int8Rounding(0.012, 0.045)
+
+
+def int8_rounding(arch: int) -> Int8Rounding:
+    return WITH_FP8_VALUES if arch == 90 else WITH_INT8_VALUES
 
 
 class Kind(IntEnum):

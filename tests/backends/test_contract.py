@@ -359,4 +359,4 @@ def test_tensors_past_two_to_the_31_elements(name, offset):
     del x
     torch.cuda.empty_cache()
     expected = oracle.attention(end, end, end, BlockLayout.from_dense(torch.eye(2).bool(), 200), scale=0.01)[0]
-    assert (out - expected).norm() < 0.01 * expected.norm()
+    assert (out - expected).norm() < BUDGETS.get(name, 0.01) * expected.norm()

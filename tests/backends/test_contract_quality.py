@@ -243,4 +243,4 @@ def test_a_real_size_agrees_with_the_reference_repeats_and_makes_no_host_sync(ou
         torch.cuda.set_sync_debug_mode("default")
     assert all(map(torch.equal, first, second))
     torch.testing.assert_close(first[0], want[0], atol=1e-3, rtol=0)
-    assert (first[1] - want[1]).float().norm() < 0.02 * want[1].float().norm()
+    assert (first[1] - want[1]).float().norm() < BUDGETS.get(ours.name, 0.02) * want[1].float().norm()

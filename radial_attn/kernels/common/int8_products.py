@@ -1,4 +1,4 @@
-"""The product of the softmax's weights and V in 8 bits. These functions serve the portable kernel's builds.
+"""The product of the softmax's weights and V in int8. Some of this also serves Hopper's, which is in fp8.
 
 A row's weights are rounded against their largest in the *tile*, since against the row's largest a long flat tail would
 round to nothing. So each tile has its own integer product, which is scaled as it is added to a float32 sum.
@@ -19,15 +19,15 @@ BIAS_BITS = tl.constexpr(0x4B400000)
 # A weight over 255 would wrap around. Rounding can make one too large by an amount that grows with the factor from
 # products to scores, so within a tile that factor is capped, and the peak leaves room. Where the cap binds, the
 # products' own rounding is the larger error.
-PEAK = tl.constexpr(248.0)
-_LARGEST_FACTOR = tl.constexpr(1 / 16)
+PEAK, FP8_PEAK = tl.constexpr(248.0), tl.constexpr(448.0)
+LARGEST_FACTOR = tl.constexpr(1 / 16)
 
 
 class Tables(NamedTuple):
     """Pointers to what turns one head's integer products back into numbers."""
 
     k_scales: tl.tensor  # float32 [tiles]
-    v_scales: tl.tensor  # the same, divided by `PEAK`
+    v_scales: tl.tensor  # the same, divided by the largest weight
     offsets: tl.tensor  # int32 [tiles, 2 * dim]: each pair of channels stands twice, for the two rows in a thread
     k_mean: tl.tensor  # float32 [dim], as are the next two
     v_mean: tl.tensor
@@ -66,7 +66,7 @@ def tile_weights(qk: tl.tensor, factor: tl.tensor, BIASED: tl.constexpr = False)
         qk, top = qk.to(tl.float32, bitcast=True), top.to(tl.float32, bitcast=True)
     else:
         qk, top = qk.to(tl.float32), top.to(tl.float32)
-    capped = tl.minimum(factor, _LARGEST_FACTOR)
+    capped = tl.minimum(factor, LARGEST_FACTOR)
     shift = tl.maximum(top, -BIAS) * capped
     return tl.exp2(qk * capped[:, None] - shift[:, None]), (top - BIAS if BIASED else top) * factor
 
@@ -78,6 +78,12 @@ def operand_key(place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_operand_order(p: tl.tensor) -> tl.tensor:
+    """A tile's weights in the order of `operand_key`."""
+    return p.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape)
+
+
+@triton.jit
 def offset_place(channel: tl.tensor) -> tl.tensor:
     """The first of a channel's two places among a tile's offsets."""
     return 2 * channel - (channel & 1)
@@ -85,9 +91,8 @@ def offset_place(channel: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_weights(p: tl.tensor) -> tl.tensor:
-    """Weights from 0 to 1 as the product's int8 operand, in the order of `operand_key`."""
-    rounded = (p * PEAK + (BIAS - 128.0)).to(tl.int32, bitcast=True).to(tl.int8)
-    return rounded.reshape(p.shape[0], p.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(p.shape)
+    """Weights from 0 to 1 as the product's int8 operand."""
+    return in_operand_order((p * PEAK + (BIAS - 128.0)).to(tl.int32, bitcast=True).to(tl.int8))
 
 
 @triton.jit

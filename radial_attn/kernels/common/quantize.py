@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radial_attn.kernels.common.int8_products import operand_key
 from radial_attn.kernels.common.launch import key_counts
 from radial_attn.kernels.common.statistics import channel_statistics
 
@@ -64,6 +65,23 @@ def _rotate(x: tl.tensor, channel: tl.tensor) -> tl.tensor:
             total = tl.sum(x, 2, keep_dims=True)
             x = tl.where((channel & (1 << bit)) == 0, total, total - 2.0 * x)
     return x.reshape(ROWS, DIM) * DIM**-0.5
+
+
+@triton.jit
+def _write_rotation(matrix: tl.tensor, DIM: tl.constexpr) -> None:
+    row, channel = tl.program_id(0), tl.arange(0, DIM)[None, :]
+    rotated = _rotate((channel == row).to(tl.float32), channel)
+    tl.store(matrix + row * DIM + operand_key(channel), tl.where(rotated > 0, 1.0, -1.0))
+
+
+def rotation_matrix(q: Tensor, dim: int) -> Tensor:
+    """The signs of the rotation's matrix, as `[1, dim, 1, dim]`. `in_operand_order` puts its columns in order.
+
+    Each call writes its own, since a copy from the host would queue behind the weights of an offloaded model.
+    """
+    matrix = q.new_empty((1, dim, 1, dim))
+    _write_rotation[(dim,)](matrix, dim, num_warps=1, enable_fp_fusion=True)
+    return matrix
 
 
 @triton.jit

@@ -73,6 +73,12 @@ def read_row(indptr: tl.tensor, indices: tl.tensor, entry: tl.tensor, length: tl
 
 
 @triton.jit
+def column_at(row: Row, j: tl.tensor) -> tl.tensor:
+    """The column of the row's inner tile `j`. Past the end it is 0, so that a kernel can load ahead."""
+    return tl.load(row.inner + j, mask=j < row.count, other=0).to(tl.uint32)
+
+
+@triton.jit
 def overflowed_rows(acc_sizes: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
     """1 for each row that outgrew its frozen maximum. A NaN row sum comes from the inputs, so it is not flagged.
 

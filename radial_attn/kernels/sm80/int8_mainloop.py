@@ -20,7 +20,7 @@ from radial_attn.kernels.common.int8_products import (
     steps_of,
     tile_weights,
 )
-from radial_attn.kernels.common.rows import Row, thread_sums
+from radial_attn.kernels.common.rows import Row, column_at, thread_sums
 from radial_attn.kernels.sm80.tiles import copy_layout, new_tile, product_layout
 
 # Each product brings `BIAS` into the sum. Taking it out once in so many tiles costs little time and little precision.
@@ -108,11 +108,6 @@ def _settle(sums: _Sums) -> _Sums:
 
 
 @gluon.jit
-def _column(row: Row, j: gl.tensor) -> gl.tensor:
-    return gl.load(row.inner + j, mask=j < row.count, other=0).to(gl.uint32)
-
-
-@gluon.jit
 def mainloop(
     queries: Shared,
     q_factor: gl.tensor,
@@ -131,7 +126,7 @@ def mainloop(
     buffers = _Buffers(new_tile(gl.int8, KEYS, DIM), new_tile(gl.int8, DIM, KEYS), offsets)
 
     _fetch_keys(buffers, k, gl.maximum(row.edge, 0))
-    column, upcoming = _column(row, 0), _column(row, 1)
+    column, upcoming = column_at(row, 0), column_at(row, 1)
     k_step, v_step = steps_of(tables, row.edge)
     _fetch_values(buffers, v, tables, gl.maximum(row.edge, 0))
     next_steps = steps_of(tables, column)
@@ -147,7 +142,7 @@ def mainloop(
         for j in range(first, gl.minimum(first + _SETTLE_EVERY, row.count)):
             _fetch_values(buffers, v, tables, column)
             k_step, v_step = next_steps  # scales are loaded one iteration ahead and columns two, to hide their latency
-            next_steps, later = steps_of(tables, upcoming), _column(row, j + 2)
+            next_steps, later = steps_of(tables, upcoming), column_at(row, j + 2)
             p, level = tile_weights(_products(q, buffers.k, BIAS_BITS), q_factor * k_step, True)
             _fetch_keys(buffers, k, upcoming)
             sums = _accumulate(sums, p, level, v_step, buffers, FROZEN)

@@ -10,7 +10,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from radial_attn.kernels.common.launch import Tiles, suits_tma, tma_geometry
 
-_GLUON_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.int8: gl.int8}
+_GLUON_DTYPES = {
+    torch.bfloat16: gl.bfloat16,
+    torch.float16: gl.float16,
+    torch.int8: gl.int8,
+    torch.float8_e4m3fn: gl.float8e4nv,
+}
 
 
 @gluon.constexpr_function

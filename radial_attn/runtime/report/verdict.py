@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from radial_attn.backends import BACKENDS
 from radial_attn.masks.adaptive.levels import DEFAULT_QUALITY, LEVELS
-from radial_attn.masks.checks import ROUNDING, ROUNDING_IN_8_BITS
+from radial_attn.masks.checks import ROUNDING, WITH_INT8_VALUES
 from radial_attn.runtime.report.layer_errors import LayerErrors
 from radial_attn.runtime.report.tolerance_check import CALL_LIMIT, RMS_LIMIT, ToleranceCheck
 
@@ -81,7 +81,7 @@ def _ceiling(report: "Report", check: ToleranceCheck) -> str | None:
 def _rounding(check: ToleranceCheck) -> str | None:
     """The cause and its fix, if rounding alone takes up most of the tolerance of the worst call."""
     if check.backend in BACKENDS and not BACKENDS[check.backend].exact:
-        name, error, fix = check.backend, ROUNDING_IN_8_BITS, "use backend='auto'"
+        name, error, fix = check.backend, WITH_INT8_VALUES.usual, "use backend='auto'"
     else:
         name, error = check.dtype, ROUNDING.get(check.dtype, 0.0)
         fix = "use float32" if name == "float16" else "use float16"

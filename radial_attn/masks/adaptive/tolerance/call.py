@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from radial_attn.backends.base import Backend
+from radial_attn.backends.machine import arch_of
 from radial_attn.kernels.common.launch import clamp_lengths
 from radial_attn.masks.adaptive.arrangement import Arrangement
 from radial_attn.masks.adaptive.kernels.method import LEVELS
@@ -15,7 +16,7 @@ from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import sorted_levels
 from radial_attn.masks.adaptive.tolerance.plain_survey import PlainSurvey
 from radial_attn.masks.adaptive.tolerance.survey import Survey
-from radial_attn.masks.checks import ROUNDING, ROUNDING_IN_8_BITS
+from radial_attn.masks.checks import ROUNDING, int8_rounding
 from radial_attn.parallel.peers import Peers
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ class CheckedItem:
         else:
             self.survey = PlainSurvey(item, q, k, v, length, rule, scale)
         table = self.survey.curves.table if peers is None else peers.gather(self.survey.curves.table)
-        rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0) if backend.exact else ROUNDING_IN_8_BITS
+        rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0)
+        rounding = rounding if backend.exact else int8_rounding(arch_of(q.device)).usual
         room = math.sqrt(max(0.0, rule.tolerance**2 - rounding**2))
         choice = self.survey.choose(table, room, sorted_levels(rule)[1])
         self._of_all_heads = table, choice.options

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from radial_attn.backends.base import Backend
+from radial_attn.backends.machine import arch_of
 from radial_attn.grid import ceil_div
 from radial_attn.kernels.common.launch import Slope
 from radial_attn.masks.adaptive.arrangement import Arrangement, groups_of_heads, of_runs, sort_tokens
@@ -22,7 +23,7 @@ from radial_attn.masks.adaptive.rule import AdaptiveRule
 from radial_attn.masks.adaptive.tolerance.options import DENSE
 from radial_attn.masks.adaptive.tolerance.survey import Survey
 from radial_attn.masks.adaptive.tolerance.tables import tables_of
-from radial_attn.masks.checks import LEAST_TOLERANCE_ON_NOISE
+from radial_attn.masks.checks import int8_rounding
 
 
 class KernelSurvey(Survey):
@@ -76,7 +77,7 @@ class KernelSurvey(Survey):
         tables, ordering = self.tables, self.ordering
         if self.rule.frames:
             self._gather(ordering, decision.settle(options, self.tried, tables.own_orders, ordering, self.slope.size))
-        if not self.backend.exact and (self.rule.tolerance or 0) < LEAST_TOLERANCE_ON_NOISE:
+        if not self.backend.exact and (self.rule.tolerance or 0) < int8_rounding(arch_of(self.q.device)).on_noise:
             self.in_16_bits = (options == DENSE).int()  # rather than run twice
         yield from self.arrange_for(self.backend, options)
 

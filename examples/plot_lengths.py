@@ -41,6 +41,8 @@ def plot(files: list[Path], output: Path) -> None:
     whole, sparse = figure.subplots(1, 2)
     for contender, (label, colour, style) in LINES.items():
         frames = sorted(count for count, row in times.items() if contender in row)
+        if not frames:
+            continue
         for axes in (whole,) if contender == "dense" else (whole, sparse):
             axes.plot(frames, [times[count][contender] for count in frames], style, c=colour, marker=".", label=label)
     for axes, title in ((whole, "Against dense attention"), (sparse, "The same radial mask on each kernel")):

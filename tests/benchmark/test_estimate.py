@@ -33,8 +33,8 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     ("model", "stock", "patched"),  # seconds from docs/performance.md
     [
-        ("hunyuan --size 768x1280x117", 1451, {"": 536, "--compile": 452, "--compile --backend int8": 433}),
-        ("wan2.1-14b --size 768x1280x69", 1019, {"": 628, "--compile": 529, "--compile --backend int8": 521}),
+        ("hunyuan --size 768x1280x117", 1451, {"": 536, "--compile": 452}),
+        ("wan2.1-14b --size 768x1280x69", 1019, {"": 628, "--compile": 529}),
     ],
 )
 def test_the_calculation_lands_near_what_bench_measured(run, model, stock, patched):

@@ -14,8 +14,8 @@ from radial_attn.runtime.settings import Settings
 
 _TERA = 1e12
 # TFLOP/s. Those of the backends are on the kept blocks.
-_ATTENTION = {"hopper": 680, "int8": 790, "triton": 520, "flashinfer": 500, "sage": 570}
-_CHECKED_INT8 = 1e-9  # seconds for each token of each head, in which `int8` rounds K and makes its second pass
+_ATTENTION = {"hopper": 680, "int8": 890, "triton": 520, "flashinfer": 500, "sage": 570}
+_CHECKED_INT8 = 1e-9  # seconds for each token of each head, in which `int8` rounds K and V and makes its second pass
 _STOCK, _STOCK_WITH_MASK = 570, 390
 _LINEARS = {None: 685, "fp8": 1270, "int8": 1320}  # with the rounding of their inputs
 # Seconds for each number of the hidden states, in the norms, the rotary embedding and the activations of a block.

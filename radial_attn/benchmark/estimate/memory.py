@@ -18,7 +18,7 @@ from radial_attn.runtime.settings import Settings
 GIB = 2**30
 _META = torch.device("meta")
 # A call's extra memory as a share of Q, K and V: the highest that was measured on a GPU.
-_UNDER_TOLERANCE, _ADAPTIVE, _EXACT, _BACKENDS = 0.88, 0.45, 0.007, {"int8": 0.17, "flashinfer": 0.37, "sage": 2.26}
+_UNDER_TOLERANCE, _ADAPTIVE, _EXACT, _BACKENDS = 0.92, 0.45, 0.007, {"int8": 0.34, "flashinfer": 0.37, "sage": 2.26}
 
 
 class _Parts(NamedTuple):

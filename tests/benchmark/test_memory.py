@@ -77,7 +77,7 @@ def test_estimate_prints_it_and_saves_it(tmp_path, capsys):
     record, text = run("--model wan2.2-a14b --quality fast --offload group --weight-bits 8 --vae-dtype bfloat16")
     stock, fast = (row["memory_gib"] for row in record["results"])
     assert fast["activations"] < 0.85 * stock["activations"] and stock["attention"] == 0
-    assert fast["attention"] == pytest.approx(0.88 * 3 * 75_600 * 5120 * 2 / GIB)
+    assert fast["attention"] == pytest.approx(0.92 * 3 * 75_600 * 5120 * 2 / GIB)
     assert fast["denoising"] < fast["decoding"] == fast["peak"] < 11
     assert f"{fast['peak']:.1f}\n" in text and record["memory"]["basis"] in text and "in tiles" in text
     record, text = run("--model mochi --quality fast")

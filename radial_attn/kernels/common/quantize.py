@@ -77,7 +77,7 @@ def _write_rotation(matrix: tl.tensor, DIM: tl.constexpr) -> None:
 def rotation_matrix(q: Tensor, dim: int) -> Tensor:
     """The signs of the rotation's matrix, as `[1, dim, 1, dim]`. `in_operand_order` puts its columns in order.
 
-    Each call writes its own, since a copy from the host would queue behind the weights of an offloaded model.
+    Each call writes its own, since a copy from the host could queue behind the weights of an offloaded model.
     """
     matrix = q.new_empty((1, dim, 1, dim))
     _write_rotation[(dim,)](matrix, dim, num_warps=1, enable_fp_fusion=True)

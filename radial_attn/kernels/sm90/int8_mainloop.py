@@ -92,7 +92,7 @@ def int8_mainloop(
         weight = gl.exp2(level - row_max)
         acc = _computed_here(acc + product * per_row(weight * v_step, acc))
         row_sums += sums * per_row(weight, sums)
-        # The last iteration multiplies its keys again. That costs less than fetching the code of a peeled one.
+        # The last iteration multiplies its keys again. A peeled one would be more code that runs only once.
         keys = consumer_wait(k, k_first + gl.minimum(j + 1, row.count))
         qk = warpgroup_mma_wait(0, deps=[_start_product(q, keys, gl.int32)])
         consumer_release(k, k_first + j)
@@ -130,5 +130,5 @@ def int8_mainloop(
 
 @gluon.jit
 def _computed_here(x: gl.tensor) -> gl.tensor:
-    """`x`. LLVM would otherwise compute it after the next product, and spill what it is computed from."""
+    """`x`, which LLVM may then not move past the next product. That product reuses the registers of its inputs."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)

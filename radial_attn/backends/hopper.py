@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Gradients, Problem
+from radial_attn.backends.base import Feature, Gradients, Problem
 from radial_attn.backends.machine import arch_of, why_not_half
 from radial_attn.backends.tiled import TiledBackend
 from radial_attn.kernels.common.launch import Reordering, Summaries, Tiles
@@ -24,6 +24,10 @@ class Hopper(TiledBackend):
 
     def oldest_triton(self, problem: Problem) -> tuple[int, int]:
         return 3, 6  # older ones lack parts of Gluon
+
+    def tried_needs(self, problem: Problem) -> frozenset[Feature]:
+        """Dense layers run in 16 bits, so adaptive attention would never launch the plain kernel in 8."""
+        return problem.needs & {Feature.ADAPTIVE} if self.int8 else frozenset()
 
     def why_not_device(self, problem: Problem) -> str | None:
         arch = arch_of(problem.device)

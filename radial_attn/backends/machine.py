@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radial_attn.backends.base import Backend, Problem
+from radial_attn.backends.base import Backend, Feature, Problem
 from radial_attn.errors import one_line
+from radial_attn.kernels.common.launch import SUMMARY_TILE, Reordering, Slope, Summaries, pad_head_dim
 from radial_attn.layout import BlockLayout
 
 
@@ -69,15 +70,26 @@ def why_trial_fails(backend: Backend[Any], problem: Problem) -> str | None:
         # Skip a block in the last column. Otherwise Sage and FlashInfer would not call their sparse kernels.
         mask = full.to_dense()
         mask[0, -1] = False
-        x = torch.ones(1, full.tokens, 2, problem.head_dim, dtype=problem.dtype, device=problem.device)
+        heads = 1 if Feature.ADAPTIVE in problem.needs else 2
+        x = torch.ones(1, full.tokens, heads, problem.head_dim, dtype=problem.dtype, device=problem.device)
         with working_on(problem.device):
+            more = _adaptive_arguments(x, full) if Feature.ADAPTIVE in problem.needs else ()
             for layout in (BlockLayout.from_dense(mask, full.tokens, full.block_size), full):
-                backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0)
+                backend.forward(backend.plan(layout, x, x, 1.0), x, x, x, None, 1.0, *more)
     except torch.OutOfMemoryError:
         raise  # this is not the backend's fault, so it must not be cached
     except Exception as error:
         return f"its kernel does not build or launch here ({one_line(error)})"
     return None
+
+
+def _adaptive_arguments(x: Tensor, layout: BlockLayout) -> tuple[Summaries, Reordering]:
+    """With these, a trial on one head builds the same kernel as an adaptive call."""
+    dim, zeros = pad_head_dim(x.shape[3]), functools.partial(x.new_zeros, dtype=torch.float32)
+    slope, some = Slope(x.new_zeros((1, dim, dim)), zeros((1, dim)), zeros(1)), x[:, :SUMMARY_TILE]
+    order = torch.arange(layout.tokens, dtype=torch.int32, device=x.device)
+    summaries = Summaries(some, some, zeros((1, 1, layout.rows, SUMMARY_TILE)), layout.q_block, slope)
+    return summaries, Reordering(order[None], torch.empty_like(x))
 
 
 def upload(array: Tensor, device: torch.device) -> Tensor:

@@ -73,10 +73,14 @@ class TiledBackend(Backend[Tiles]):
             return reason
         if reason := why_triton_is_too_old(self.oldest_triton(problem)):
             return reason
-        plain = replace(problem, head_dim=min(problem.head_dim, MAX_HEAD_DIM), needs=frozenset())
+        tried = replace(problem, head_dim=min(problem.head_dim, MAX_HEAD_DIM), needs=self.tried_needs(problem))
         # A rehearsal only compiles the trial's kernel, so its answer must not be cached.
         trial = why_trial_fails.__wrapped__ if is_rehearsing() else why_trial_fails
-        return trial(self, plain) if problem.device.type == "cuda" else None
+        return trial(self, tried) if problem.device.type == "cuda" else None
+
+    def tried_needs(self, problem: Problem) -> frozenset[Feature]:
+        """Those of the trial. With none it builds the plain kernel, which dense layers and tuning need in any case."""
+        return frozenset()
 
     def why_no_gain(self, tokens: int, density: float, device: torch.device) -> str | None:
         return why_too_small(tokens, density, self.min_tokens, self.max_density)

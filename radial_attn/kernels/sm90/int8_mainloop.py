@@ -90,7 +90,7 @@ def int8_mainloop(
         product, sums = warpgroup_mma_wait(0, deps=pending)
         consumer_release(v, v_first + j)
         weight = gl.exp2(level - row_max)
-        acc = _computed_here(acc + product * per_row(weight * v_step, acc))
+        acc += product * per_row(weight * v_step, acc)
         row_sums += sums * per_row(weight, sums)
         # The last iteration multiplies its keys again. A peeled one would be more code that runs only once.
         keys = consumer_wait(k, k_first + gl.minimum(j + 1, row.count))
@@ -126,9 +126,3 @@ def int8_mainloop(
         )
         row_sum = gl.convert_layout(gl.sum(parts, 1), row_max.type.layout)
     return acc, row_sum, row_max
-
-
-@gluon.jit
-def _computed_here(x: gl.tensor) -> gl.tensor:
-    """`x`, which LLVM may then not move past the next product. That product reuses the registers of its inputs."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)

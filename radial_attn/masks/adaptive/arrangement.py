@@ -226,7 +226,5 @@ def groups_of_heads(q: Tensor, k: Tensor, backend: Backend[Any], gathers: bool =
     room = (_MEMORY_SHARE if gathers else _TABLES_SHARE) * (q.numel() + 2 * k.numel()) * q.element_size() - ordering
     most = min(room / (keys + slope + tables), torch.iinfo(torch.int32).max / (blocks * BLOCK // width))
     most = min(max(1, int(most)), MOST_HEADS_AT_ONCE)
-    # Triton compiles a kernel once more for a slice of the heads' numbers that does not start on 16 bytes.
-    unit = 4 if not gathers and 4 <= most < heads else 1
-    step = unit * ceil_div(heads, unit * ceil_div(heads, most // unit * unit))
+    step = ceil_div(heads, ceil_div(heads, most))
     return [slice(first, min(first + step, heads)) for first in range(0, heads, step)]

@@ -95,7 +95,7 @@ def _largest(importance: tl.tensor, eligible: tl.tensor, count: tl.tensor) -> tl
     return (rank > least) | ((rank == least) & (tl.cumsum((rank == least).to(tl.int32), 0) <= spare))
 
 
-@triton.jit(do_not_specialize=["heads", "rows", "is_16_bit"])
+@triton.jit(do_not_specialize=["heads", "rows", "is_16_bit"], do_not_specialize_on_alignment=["chosen", "in_16_bits"])
 def _keep(
     importance: tl.tensor,
     numbers: tl.tensor,
@@ -111,11 +111,17 @@ def _keep(
     is_16_bit: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLIT: tl.constexpr,
-    decision: tl.tuple,
+    chosen: "tl.tensor | None" = None,
+    log_gains: "tl.tensor | None" = None,
+    costs: "tl.tensor | None" = None,
+    radial_levels: "tl.tensor | None" = None,
+    radial_starts: "tl.tensor | None" = None,
+    in_16_bits: "tl.tensor | None" = None,
 ) -> None:
     """Write one row's kept tiles, and the log-weights of its summaries. A block is `SPLIT` tiles wide.
 
     The row of a head that runs in the other precision starts as -1, so the attention kernel passes over it.
+    The last arguments are a `Decision`. As one tuple, a slice that does not start on 16 bytes would compile this again.
     """
     entry = tl.program_id(0)
     head, row, column = entry // rows, entry % rows, tl.arange(0, COLUMNS)
@@ -123,14 +129,13 @@ def _keep(
     columns, is_exact, exact_rows = tl.cdiv(tl.load(counts + 3), BLOCK), row >= q_blocks, rows - q_blocks
     head_turn, log_gain, own_entry = head, 0.0, entry
     before = (head * q_blocks + tl.minimum(row, q_blocks)) * count  # the video's blocks that earlier rows keep
-    if len(decision) > 0:
-        options, log_gains, costs, radial_levels, radial_starts, in_16_bits = decision
+    if chosen is not None:
         own_entry = tl.where(tl.load(in_16_bits + head) == is_16_bit, entry, -1)
-        option = tl.load(options + head)
+        option = tl.load(chosen + head)
         log_gain = tl.load(log_gains + head * 2 * LEVELS + option)
         other, cost = tl.arange(0, _MOST_HEADS), tl.load(costs + option)
         other_costs = tl.load(
-            costs + tl.load(options + other, mask=other < heads, other=0), mask=other < heads, other=-1
+            costs + tl.load(chosen + other, mask=other < heads, other=0), mask=other < heads, other=-1
         )
         head_turn = tl.sum(((other_costs > cost) | ((other_costs == cost) & (other < head))).to(tl.int32))
         count = cost // tl.maximum(q_blocks, 1)
@@ -152,7 +157,7 @@ def _keep(
     is_video = (column < k_blocks) & (row < q_blocks)
     own = tl.load(importance + entry.to(tl.int64) * (runs // RUNS_IN_BLOCK) + column, mask=is_video, other=0.0)
     kept = _largest(own, column < k_blocks, count)
-    if len(decision) > 0:
+    if chosen is not None:
         level = tl.load(radial_levels + row * k_blocks + column, mask=is_video & (option >= LEVELS), other=0)
         kept = tl.where(option >= LEVELS, level <= option - LEVELS, kept)
     kept = (kept | ~is_video) & (column < columns)
@@ -210,7 +215,7 @@ def choose(
         *sizes,
         int(is_16_bit),
         SPLIT=split,
-        decision=tuple(decision or ()),
+        **(decision._asdict() if decision else {}),
         **row_launch(importance),
         enable_fp_fusion=True,
     )

@@ -99,7 +99,7 @@ class Choice(NamedTuple):
 class Decision(NamedTuple):
     """What the choice of blocks reads under a tolerance."""
 
-    options: Tensor
+    chosen: Tensor  # each head's option
     log_gains: Tensor  # as in `Curves`
     costs: Tensor  # [options]: the pairs of whole video blocks that a head keeps
     radial_levels: Tensor  # int8 [query blocks, key blocks]

@@ -22,8 +22,9 @@ _MISFIT_LIMIT, _LEAST_MISFIT = tl.constexpr(method.MISFIT_LIMIT), tl.constexpr(m
 _BAND_BITS = tl.constexpr(6)
 _BANDS = tl.constexpr(64)
 
-# For nodes of up to so many blocks: the tokens in a tile, and the warps.
-_LAUNCHES = ((16, 256, 1), (64, 512, 2), (1 << 30, 2048, 16))
+# For nodes of up to so many blocks: the tokens in a tile, and the warps. Each entry is a kernel to compile. On an H100
+# a third gains nothing, and with only one the sort takes up to a quarter longer.
+_LAUNCHES = ((64, 512, 2), (1 << 30, 2048, 8))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
-SM100_SPILLS = {"_halve_large": 288, "_halve_pairs": 96, "_fit": 96, "_summarise": 32}  # bytes, outside any loop
+SM100_SPILLS = {"_halve_pairs": 96, "_fit": 96, "_summarise": 32}  # bytes, outside any loop
 
 
 def build(*specs):
@@ -95,9 +95,8 @@ def test_adaptive_attention_compiles_for_hopper():
     for spec, kernel in build("hopper:90:bfloat16:128:128:adaptive", "hopper:90:bfloat16:128:128:tolerance"):
         assert kernel["shared"] <= SHARED_KIB[90] * 1024, spec
         assert not kernel["unused_barriers"], spec
-        # The tree's widest launches have half the registers, and Triton 3.8 spills 184 bytes of the fit, which is one
-        # short program for each head.
-        assert kernel["stack"] <= (256 if kernel["name"] in ("_halve_large", "_fit") else 128), spec
+        # Triton 3.8 spills 184 bytes of the fit, which is one short program for each head.
+        assert kernel["stack"] <= (256 if kernel["name"] == "_fit" else 128), spec
 
 
 @pytest.mark.slow

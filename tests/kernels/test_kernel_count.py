@@ -1,12 +1,8 @@
 """A first run waits for each variant of a kernel, so a run on Hopper must ask for no more than it needs."""
 
 import json
-import os
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +13,7 @@ from radial_attn.backends.machine import why_trial_fails
 from radial_attn.masks.adaptive.arrangement import problem_of
 from radial_attn.masks.adaptive.compiling import attend_first_item
 from radial_attn.masks.adaptive.rule import AdaptiveRule
+from tests.kernels.process import json_from
 
 triton = pytest.importorskip("triton", "3.6")
 
@@ -44,9 +41,7 @@ def variants_of_a_run():
 
 @pytest.mark.slow
 def test_only_two_kernels_are_compiled_more_than_once():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, root = [sys.executable, "-m", "tests.kernels.test_kernel_count"], Path(__file__).parents[2]
-    variants = json.loads(subprocess.check_output(command, env=environment, cwd=root))
+    variants = json_from("tests.kernels.test_kernel_count")
     # Attention is dense in 16 bits, and adaptive in 16 and in 8.
     assert {name: count for name, count in variants.items() if count > 1} == {"attention_kernel": 3, "_halve_large": 2}
 

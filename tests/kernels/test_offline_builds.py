@@ -1,12 +1,8 @@
 """The kernels compile for each GPU, use its matrix units, and fit its shared memory. No GPU is needed."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+
+from tests.kernels.process import json_from
 
 pytest.importorskip("triton")
 
@@ -15,11 +11,7 @@ SM100_SPILLS = {"_halve_pairs": 96, "_fit": 96, "_summarise": 32}  # bytes, outs
 
 
 def build(*specs):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.offline", *specs]
-    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    built = json.loads(result.stdout)
+    built = json_from("tests.kernels.offline", *specs)
     assert list(built) == list(specs)
     assert all(any(kernel["products"] for kernel in kernels) for kernels in built.values())
     return [(spec, kernel) for spec, kernels in built.items() for kernel in kernels]

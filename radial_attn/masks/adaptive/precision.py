@@ -17,7 +17,7 @@ from radial_attn.masks.adaptive.usual import usual_densities
 
 LEAST_TOLERANCE = 0.025
 # On Hopper, 8-bit products are only twice as fast. That gains nothing on narrow heads, where the softmax takes the
-# time. Nor does it pay for rounding K and for the second pass, unless each query attends exactly to many keys.
+# time. Nor does it pay for rounding K and V and for the second pass, unless each query keeps many keys.
 # It wins on Wan at 720p, where a query keeps about 8,000 keys, and loses at 480p.
 LEAST_HEAD_DIM_ON_HOPPER, LEAST_KEPT_KEYS_ON_HOPPER = 65, 7_000
 # On these they are up to four times as fast. Data-centre Blackwell, sm100, is left out because nothing is known of it.

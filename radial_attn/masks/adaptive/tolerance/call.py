@@ -47,8 +47,10 @@ class CheckedItem:
         else:
             self.survey = PlainSurvey(item, q, k, v, length, rule, scale)
         table = self.survey.curves.table if peers is None else peers.gather(self.survey.curves.table)
-        rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0)
-        rounding = rounding if backend.exact else int8_rounding(arch_of(q.device)).usual
+        if backend.exact:
+            rounding = ROUNDING.get(str(q.dtype).removeprefix("torch."), 0.0)
+        else:
+            rounding = int8_rounding(arch_of(q.device)).usual
         room = math.sqrt(max(0.0, rule.tolerance**2 - rounding**2))
         choice = self.survey.choose(table, room, sorted_levels(rule)[1])
         self._of_all_heads = table, choice.options
